@@ -1,0 +1,1 @@
+"""The API server: run life cycle, scheduler, store, dashboard and notifications."""

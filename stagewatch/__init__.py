@@ -1,0 +1,1 @@
+"""Stagewatch's public Python API."""

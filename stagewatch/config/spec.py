@@ -1,0 +1,259 @@
+"""The run spec: what a user submits."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from .fields import Count, Fraction, NonNegative, Positive, Seconds, Section, Whole
+
+Schedule = Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"]
+
+
+class ModelSpec(Section):
+    """The network. With `pretrained`, whatever is left out comes from that model's config."""
+
+    pretrained: str | None = None
+    """A Hugging Face name or folder to take the architecture and the first weights from."""
+    family: Literal["gpt2", "llama"] | None = None
+    """Default: gpt2."""
+    layers: Count | None = None
+    hidden: Count | None = None
+    heads: Count | None = None
+    seq_len: Count | None = None
+    """The full sequence length, which a curriculum grows to."""
+    kv_heads: Count | None = None
+    """Key and value heads, for llama's grouped-query attention. Default: `heads`."""
+    ffn_hidden: Count | None = None
+    """Default: 4 x hidden for gpt2; 8/3 x hidden, rounded up to a multiple of 64, for llama."""
+    vocab_size: Count | None = None
+    """Default: the tokenizer's."""
+    max_positions: Count | None = None
+    """Rows of gpt2's position table. Default: `seq_len`."""
+    tied_embeddings: bool | None = None
+    """Whether the head shares the embedding's weights. Default: true."""
+    norm_eps: Positive | None = None
+    """Default: 1e-5."""
+    rope_theta: Positive | None = None
+    """The base of llama's rotary positions. Default: 10000."""
+    embedding_norm: bool = False
+    """Put a norm after the embedding."""
+    init_std: Positive = 0.02
+    dropout: Fraction = 0.0
+    """Dropout on the embedding and on each residual branch."""
+    attention_dropout: Fraction = 0.0
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    compile: bool = False
+    """Run each layer through torch.compile, which needs a C compiler."""
+
+
+class DataSource(Section):
+    """One part of a blend."""
+
+    path: str
+    weight: Positive = 1.0
+
+
+class DataSpec(Section):
+    """The corpus, and the order in which it is read."""
+
+    path: str | list[DataSource]
+    """A text or JSON Lines file, the prefix of a Megatron .bin/.idx pair, or a weighted blend."""
+    tokenizer: str | None = None
+    """`bytes`, or a Hugging Face name or folder. Default: the pretrained model's, else bytes."""
+    text_key: str = "text"
+    """The key that holds a document's text in JSON Lines."""
+    split: tuple[NonNegative, NonNegative, NonNegative] = (949, 50, 1)
+    """Shares for training, validation and test."""
+    skip: list[tuple[Whole, Whole]] = Field(default_factory=list)
+    """Ranges [first, end) of positions in the shuffled order that are left out."""
+
+
+class ParallelSpec(Section):
+    """How the work is laid out over ranks. It never changes the result."""
+
+    pipeline: Count = 1
+    tensor: Count = 1
+    sequence: Count = 1
+    data: Count = 1
+    schedule: Schedule | None = None
+    """Default: none at pipeline 1, else 1f1b."""
+    virtual_stages: Count | None = None
+    """Stages on each pipeline rank. Default: 2 for interleaved, else 1."""
+    zero: Literal[1, 2, 3] = 1
+    """The ZeRO stage. Under a pipeline only 1 works."""
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline * self.tensor * self.sequence * self.data
+
+    @property
+    def schedule_name(self) -> Schedule:
+        return self.schedule or ("none" if self.pipeline == 1 else "1f1b")
+
+    @property
+    def stages_per_rank(self) -> int:
+        return self.virtual_stages or (2 if self.schedule == "interleaved" else 1)
+
+
+class RampupSpec(Section):
+    """Megatron's batch ramp-up: from `start` to the global batch, evenly over `samples`."""
+
+    start: Count
+    increment: Count
+    samples: Count
+
+
+class BatchSpec(Section):
+    micro: Count = 1
+    """Samples in one microbatch."""
+    global_: Count | None = Field(default=None, alias="global")
+    """Samples in one step. Default: 8 microbatches, or as many more as the layout needs."""
+    rampup: RampupSpec | None = None
+
+
+class OptimizerSpec(Section):
+    """AdamW and its learning-rate schedule."""
+
+    lr: Positive = 3e-4
+    min_lr: NonNegative = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    """Not applied to biases and norms."""
+    clip: NonNegative = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    unit: Literal["steps", "samples", "tokens"] = "steps"
+    """What `decay_over` counts, and `warmup` too unless `warmup_unit` is given."""
+    warmup: Whole = 0
+    warmup_unit: Literal["steps", "samples", "tokens"] | None = None
+    decay_over: Count | None = None
+    """Where the decay reaches `min_lr`, counted from the start. Default: the end of the run."""
+
+
+class CurriculumSpec(Section):
+    """A sequence-length schedule, with the lengths of DeepSpeed's CurriculumScheduler."""
+
+    type: Literal["linear", "root", "discrete"] = "linear"
+    start: Count | None = None
+    end: Count | None = None
+    """Default: model.seq_len."""
+    steps: Count | None = None
+    """The step at which `end` is reached."""
+    multiple: Count = 8
+    degree: Positive = 2
+    """The root's degree."""
+    lengths: list[Count] | None = None
+    """For `discrete`: the lengths in turn."""
+    until: list[Count] | None = None
+    """For `discrete`: the last step of each length but the last."""
+    mode: Literal["truncate", "reshape"] = "truncate"
+    """Cut each sample short, or fold it into several rows to keep the tokens per step."""
+
+
+class StopSpec(Section):
+    """The first rule reached wins."""
+
+    steps: Count | None = None
+    samples: Count | None = None
+    tokens: Count | None = None
+    minutes: Positive | None = None
+    """Counted per attempt. The run saves and is left paused."""
+
+
+class ValidationSpec(Section):
+    every: Whole = 100
+    """Steps between validations; there is one at the end too. 0 turns validation off."""
+    samples: Count = 32
+    """How many samples of the validation split are read, at full length."""
+
+
+class InitSpec(Section):
+    """Start from another run's checkpoint."""
+
+    run: str
+    step: Count | None = None
+    """Default: the newest."""
+    weights_only: bool = False
+    """Take the weights alone, with fresh counters and optimizer."""
+
+
+class CheckpointSpec(Section):
+    every: Count = 500
+    """Steps between checkpoints; there is one at the end too."""
+    keep: Count = 3
+    keep_every: Count | None = None
+    """Also keep every checkpoint whose step is a multiple of this."""
+    dir: str | None = None
+    """A folder that all of the run's workers see. Default: one in the first worker's home."""
+    init: InitSpec | None = None
+
+
+class LossScaleSpec(Section):
+    """fp16's loss scale."""
+
+    initial: Positive = 65536
+    dynamic: bool = True
+    window: Count = 1000
+    hysteresis: Count = 2
+    minimum: Positive = 1
+
+
+class TrainerSpec(Section):
+    """A run of the built-in trainer."""
+
+    model: ModelSpec
+    data: DataSpec
+    stop: StopSpec
+    parallel: ParallelSpec = ParallelSpec()
+    batch: BatchSpec = BatchSpec()
+    optimizer: OptimizerSpec = OptimizerSpec()
+    curriculum: CurriculumSpec | str | None = None
+    """A schedule, or the name of a stored one."""
+    validation: ValidationSpec = ValidationSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on the CPU."""
+    loss_scale: LossScaleSpec = LossScaleSpec()
+    seed: Whole = 1
+
+
+class ScriptSpec(Section):
+    """A user's own script, launched by torchrun and guarded by the watchdog."""
+
+    path: str
+    args: list[str] = Field(default_factory=list)
+    nodes: Count = 1
+    ranks_per_node: Count = 1
+    env: dict[str, str] = Field(default_factory=dict)
+    python: str | None = None
+    """The interpreter. Default: the worker's."""
+    cwd: str | None = None
+    setup: list[str] = Field(default_factory=list)
+    """Shell lines that run first, such as `module load cuda`."""
+    resume_args: list[str] = Field(default_factory=list)
+    """Added to `args` on later attempts."""
+    code: str | None = None
+    """The SHA-256 of an uploaded project folder, in which `path` and `cwd` then lie."""
+
+
+class WatchdogSpec(Section):
+    kill_after: Seconds = 600
+    """How long a stall that is not a proven hang may last."""
+    on_hang: Literal["restart", "stop", "report"] = "restart"
+    locals: bool = False
+    """Put local variables, which may hold secrets, into the evidence."""
+
+
+class RunSpec(Section):
+    """One run: either `trainer` or `script`."""
+
+    name: str = "run"
+    trainer: TrainerSpec | None = None
+    script: ScriptSpec | None = None
+    watchdog: WatchdogSpec = WatchdogSpec()
+    max_restarts: Whole = 3
+    """Failures that are allowed since the last new checkpoint."""
+    priority: int = 0
+    """Higher runs first."""

@@ -1,0 +1,157 @@
+"""Evidence: what is known of a job's ranks at some moments. Anything may be missing."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+BUNDLE_VERSION = 1
+
+
+class Evidence(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Frame(Evidence):
+    function: str
+    file: str
+    line: int | None = None
+    source: str | None = None
+    """The text of the line, read on the node."""
+    native: bool = False
+    locals: dict[str, str] | None = None
+
+
+class Thread(Evidence):
+    id: int | None = None
+    """The operating system's thread id."""
+    name: str | None = None
+    main: bool = False
+    active: bool | None = None
+    holds_gil: bool | None = None
+    frames: list[Frame] = Field(default_factory=list)
+    """Innermost first."""
+
+
+class Process(Evidence):
+    pid: int | None = None
+    parent: int | None = None
+    command: str | None = None
+    state: Literal["running", "sleeping", "disk_sleep", "stopped", "exited", "unknown"] = "unknown"
+    exit_code: int | None = None
+    """Negative for a signal."""
+    cpu_share: float | None = None
+    """CPU seconds used per second while the samples were taken."""
+    io_bytes: int | None = None
+    """Bytes read and written while the samples were taken."""
+    kernel_wait: str | None = None
+    """The kernel function that the main thread sleeps in."""
+    reads_stdin: bool = False
+    """A thread is blocked reading standard input."""
+    samples: list[list[Thread]] = Field(default_factory=list)
+    """Stack dumps, taken a moment apart."""
+    native_sample: list[Thread] | None = None
+    stack_error: str | None = None
+    """Why there are no stacks, or only faulthandler's."""
+
+
+@dataclass(slots=True)
+class Call:
+    """One collective, send or receive."""
+
+    op: str
+    """`send`, `recv`, or a collective by its torch.distributed name, such as `all_reduce`."""
+    group: str
+    """A key of the rank's `groups`."""
+    seq: int
+    """Counted from 1: a collective among its group's, a send or receive among those of its
+    group, direction, peer and tag."""
+    state: Literal["issued", "blocked", "done"]
+    """`issued` is not known to be complete, and `blocked` also has a thread waiting for it. On
+    NCCL a call stays `issued` until the device has finished it, whatever the thread has done."""
+    peer: int | None = None
+    """The global rank of a send's or receive's other end, or of a collective's root."""
+    tag: int = 0
+    numel_in: int | None = None
+    numel_out: int | None = None
+    dtype: str | None = None
+    thread: int | None = None
+    site: int | None = None
+    """An index into the rank's `sites`."""
+    age: float | None = None
+    """Seconds from entering the call to the capture."""
+    duration: float | None = None
+
+
+class Group(Evidence):
+    ranks: list[int]
+    """Global ranks. A group is the same on two ranks when both its name and these agree."""
+    backend: str | None = None
+    timeout: float | None = None
+
+
+class HandledException(Evidence):
+    """An exception that was being handled when the rank entered its present call."""
+
+    summary: str
+    traceback: str | None = None
+    location: Frame | None = None
+
+
+class RankEvidence(Evidence):
+    rank: int | None = None
+    """None in a pasted dump that does not say."""
+    process: Process = Field(default_factory=Process)
+    children: list[Process] = Field(default_factory=list)
+    joined: Literal["no", "joining", "yes", "left"] | None = None
+    """How far it is with the default process group. None where there is no probe."""
+    stage: int | None = None
+    step: int | None = None
+    microbatch: int | None = None
+    phase: str | None = None
+    patience_left: float | None = None
+    """Seconds that remain of the present phase's declared patience."""
+    groups: dict[str, Group] = Field(default_factory=dict)
+    calls: list[Call] | None = None
+    """In the order of issue: the recent ones, and every unfinished one. None without a probe."""
+    sites: list[list[Frame]] = Field(default_factory=list)
+    """Call sites: a few frames each, innermost first, reaching the user's code."""
+    exception: HandledException | None = None
+    log_tail: list[str] = Field(default_factory=list)
+
+
+class Gpu(Evidence):
+    index: int
+    name: str | None = None
+    ranks: list[int] = Field(default_factory=list)
+    utilization: int | None = None
+    memory_used: int | None = None
+    uncorrected_ecc_errors: int | None = None
+    xid_errors: list[int] = Field(default_factory=list)
+    error: str | None = None
+
+
+class NodeEvidence(Evidence):
+    host: str | None = None
+    answered: bool = True
+    """False for a node that is out of reach; `ranks` then holds what was last known."""
+    ranks: list[RankEvidence] = Field(default_factory=list)
+    gpus: list[Gpu] = Field(default_factory=list)
+    environment: dict[str, str] = Field(default_factory=dict)
+    """The variables that bear on distributed training, with secrets redacted."""
+    notes: list[str] = Field(default_factory=list)
+    """What could not be captured, and why."""
+
+
+class Capture(Evidence):
+    stalled_seconds: float | None = None
+    """The time since the job's last progress. None for a healthy job, or when unknown."""
+    nodes: list[NodeEvidence] = Field(default_factory=list)
+
+
+class Bundle(Evidence):
+    version: int = BUNDLE_VERSION
+    world_size: int | None = None
+    builtin_trainer: bool = False
+    captures: list[Capture] = Field(default_factory=list)
+    """Oldest first, all of one stall. The newest two are enough."""

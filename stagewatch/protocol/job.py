@@ -1,0 +1,85 @@
+"""Between the agent and the ranks: files in the attempt's folder on the node's own disk.
+
+The agent names the folder in `STAGEWATCH_JOB_DIR`. It writes `job.json` (a `TrainerJob`) before
+the launch, and creates `stop` to ask for a save and a clean exit. Each rank appends records, one
+JSON object a line, to `records/rank-N.jsonl`. In the trainer only rank 0 writes metrics and
+checkpoints, so a checkpoint's record follows the metrics of its step; any rank may write a
+failed `Outcome`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from stagewatch.config.spec import TrainerSpec
+
+JOB_DIR_VARIABLE = "STAGEWATCH_JOB_DIR"
+JOB_FILE = "job.json"
+STOP_FILE = "stop"
+RECORDS_FOLDER = "records"
+TRAINER_MODULE = "stagewatch.worker.engine"
+
+
+class Message(BaseModel):
+    """Unknown keys are ignored, so that the two sides can be upgraded one at a time."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings", use_attribute_docstrings=True)
+
+
+class TrainerJob(Message):
+    trainer: TrainerSpec
+    checkpoint_dir: str
+    """This attempt's own folder. Each checkpoint is a subfolder."""
+    cache_dir: str
+    """Where tokenized data is kept."""
+    resume_from: list[str] = Field(default_factory=list)
+    """Checkpoint folders, newest first. The first undamaged one is loaded; none is an error."""
+    weights_only: bool = False
+
+
+class Started(Message):
+    """The attempt continues after this step, and replaces whatever came later."""
+
+    type: Literal["started"] = "started"
+    step: int
+    total_steps: int | None = None
+
+
+class Metrics(Message):
+    type: Literal["metrics"] = "metrics"
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+class Saved(Message):
+    """A checkpoint is whole on disk."""
+
+    type: Literal["saved"] = "saved"
+    step: int
+    path: str
+    samples: int
+    tokens: int
+    size: int
+    """In bytes."""
+
+
+class Notice(Message):
+    """Becomes an event of the run. `checkpoint_damaged` has the folder in `data["path"]`."""
+
+    type: Literal["notice"] = "notice"
+    kind: str
+    level: Literal["info", "warning", "error"] = "warning"
+    message: str
+    data: dict[str, Any] = Field(default_factory=dict)
+
+
+class Outcome(Message):
+    """Why the trainer ends. `failed` is for what a retry cannot mend; a crash writes none."""
+
+    type: Literal["outcome"] = "outcome"
+    result: Literal["completed", "time_limit", "stopped", "failed"]
+    message: str = ""
+
+
+JobRecord = Annotated[Started | Metrics | Saved | Notice | Outcome, Field(discriminator="type")]

@@ -1,0 +1,191 @@
+"""What the HTTP API returns to people and their programs."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import Field
+
+from stagewatch.report.model import Report
+
+from .job import Message
+from .ranks import RankState
+
+RunState = Literal[
+    "queued",
+    "starting",
+    "running",
+    "stalled",
+    "stopping",
+    "paused",
+    "succeeded",
+    "failed",
+    "cancelled",
+]
+FINISHED_STATES: frozenset[RunState] = frozenset({"succeeded", "failed", "cancelled"})
+Role = Literal["admin", "user", "viewer", "worker"]
+
+Item = TypeVar("Item")
+
+
+class Page(Message, Generic[Item]):
+    items: list[Item]
+    next: str | None = None
+    """Pass it as `cursor` for the next page."""
+
+
+class FieldError(Message):
+    field: str
+    """A dotted path, such as `trainer.model.heads`."""
+    message: str
+    """What is wrong, and how to mend it."""
+
+
+class Problem(Message):
+    """An error, as in RFC 9457."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    errors: list[FieldError] = Field(default_factory=list)
+
+
+class Goodput(Message):
+    """Where a run's time on its slots went, in seconds."""
+
+    training: float = 0
+    stalled: float = 0
+    restarting: float = 0
+    redone: float = 0
+
+
+class Run(Message):
+    id: str
+    name: str
+    owner: str
+    state: RunState
+    reason: str | None = None
+    attempt: int
+    step: int
+    total_steps: int | None = None
+    seconds_left: float | None = None
+    latest: dict[str, float] = Field(default_factory=dict)
+    """The newest value of each metric."""
+    goodput: Goodput = Field(default_factory=Goodput)
+    spec: dict[str, Any]
+    """The resolved spec, with secret environment values masked."""
+    created_at: datetime
+    finished_at: datetime | None = None
+
+
+class Attempt(Message):
+    number: int
+    workers: list[str]
+    first_step: int | None = None
+    """The step that it continued after."""
+    last_step: int | None = None
+    result: str | None = None
+    reason: str | None = None
+    started_at: datetime
+    ended_at: datetime | None = None
+
+
+class Event(Message):
+    id: int
+    time: datetime
+    kind: str
+    level: Literal["info", "warning", "error"]
+    message: str
+    actor: str | None = None
+    attempt: int | None = None
+    step: int | None = None
+    data: dict[str, Any] = Field(default_factory=dict)
+
+
+class Series(Message):
+    """NaN and the infinities travel as the strings "NaN", "Infinity" and "-Infinity"."""
+
+    steps: list[int]
+    values: list[float]
+    times: list[float]
+    """Seconds since the epoch."""
+
+
+class RunMetrics(Message):
+    series: dict[str, Series]
+
+
+class LogLine(Message):
+    id: int
+    """Rises through a run's log. Pass the last one seen as `after` to follow it."""
+    time: float
+    attempt: int
+    rank: int | None
+    text: str
+
+
+class Rank(Message):
+    rank: int
+    worker: str
+    host: str
+    pid: int | None
+    state: RankState
+    stage: int | None
+    step: int | None
+    phase: str | None
+    waiting_share: float | None
+    last_heartbeat: datetime | None
+    last_progress: datetime | None
+
+
+class Checkpoint(Message):
+    step: int
+    attempt: int
+    path: str
+    samples: int
+    tokens: int
+    size: int
+    pinned: bool = False
+    created_at: datetime
+
+
+class RunReport(Report):
+    """A report as the service keeps it."""
+
+    id: str
+    run_id: str
+    attempt: int
+    created_at: datetime
+
+
+class Worker(Message):
+    id: str
+    name: str
+    host: str
+    state: Literal["ready", "draining", "quarantined", "offline"]
+    reason: str | None = None
+    slots: int
+    free_slots: int
+    gpus: list[str]
+    runs: list[str]
+    version: str
+    last_heartbeat: datetime
+
+
+class Stored(Message):
+    """One version of a named run config or curriculum."""
+
+    name: str
+    version: int
+    spec: dict[str, Any]
+    owner: str
+    created_at: datetime
+
+
+class Token(Message):
+    id: str
+    name: str
+    role: Role
+    created_at: datetime
+    token: str | None = None
+    """The secret, given once, when the token is made."""

@@ -1,0 +1,155 @@
+"""Between the agent and the service. The agent calls; the service never does.
+
+    POST /v1/workers                     Registration -> Registered
+    POST /v1/workers/{id}/heartbeat      Heartbeat    -> Orders
+    POST /v1/workers/{id}/records        Delivery     -> Receipt
+    POST /v1/workers/{id}/evidence       Captured     -> 204
+    GET  /v1/code/{sha256}               an uploaded project folder, as .tar.gz
+
+Orders state what should be, and are repeated until it is so: a lost reply does no harm.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from stagewatch.config.spec import RunSpec
+from stagewatch.diagnosis.evidence import NodeEvidence
+
+from .job import Message, Notice, Outcome, Saved, Started
+from .ranks import Crash, RankPulse
+
+
+class Registration(Message):
+    """A name that registers again keeps its id, and can deliver what its spool still holds."""
+
+    name: str
+    incarnation: str
+    """Random for each agent process. Heartbeats of an earlier one get 409."""
+    host: str
+    address: str
+    """Where the ranks of other nodes reach this one."""
+    slots: int
+    gpus: list[str] = Field(default_factory=list)
+    """The model of each slot's GPU; empty for CPU slots."""
+    checkpoint_root: str
+    """The default for `checkpoint.dir`."""
+    version: str
+    only_run: str | None = None
+    """Serve this run alone."""
+
+
+class Registered(Message):
+    id: str
+
+
+class AttemptPulse(Message):
+    """An attempt that holds slots here, or whose `Ended` the service has not yet received."""
+
+    attempt_id: str
+    master_port: int | None = None
+    """Node 0 picks it; the other nodes get their leases once the service knows it."""
+    ranks: list[RankPulse] = Field(default_factory=list)
+    stalled_seconds: float | None = None
+    """The time since progress on this node, once that is several times the job's usual gap."""
+
+
+class Heartbeat(Message):
+    incarnation: str
+    attempts: list[AttemptPulse] = Field(default_factory=list)
+    leaving: bool = False
+    """The agent got SIGTERM: save its runs, requeue them, and give it no more."""
+    pruned: list[str] = Field(default_factory=list)
+    """Folders of earlier orders that are gone now."""
+
+
+class Lease(Message):
+    run_id: str
+    attempt: int
+    spec: RunSpec
+    """With secret environment values in the clear."""
+    slots: list[int]
+    """This worker's slots, one for each of its ranks."""
+    node_rank: int
+    nodes: int
+    """Every node has the same number of ranks."""
+    master_address: str
+    master_port: int | None
+    run_dir: str
+    """The run's checkpoint folder. The trainer writes to `attempt-N` in it, a script to `script`."""
+    resume_from: list[str] = Field(default_factory=list)
+    weights_only: bool = False
+
+
+class Assignment(Message):
+    attempt_id: str
+    want: Literal["run", "save_and_stop", "kill"]
+    lease: Lease | None = None
+    """Present until the worker's heartbeat names the attempt."""
+    capture: int | None = None
+    """The number of a capture whose evidence this worker still owes."""
+
+
+class Orders(Message):
+    assignments: list[Assignment] = Field(default_factory=list)
+    """An attempt that is not listed is superseded, and its ranks must be killed."""
+    prune: list[str] = Field(default_factory=list)
+    """Checkpoint folders to delete."""
+    interval: float = 5.0
+    """Seconds until the next heartbeat. The agent calls sooner when something changes."""
+    dismissed: bool = False
+    """The run of `only_run` needs this worker no more."""
+
+
+class SeriesPoints(Message):
+    steps: list[int]
+    times: list[float]
+    values: list[float]
+
+
+class Points(Message):
+    type: Literal["points"] = "points"
+    series: dict[str, SeriesPoints]
+
+
+class LogLines(Message):
+    type: Literal["log"] = "log"
+    rank: int | None
+    """None for the launcher's own output."""
+    time: float
+    lines: list[str]
+
+
+class Ended(Message):
+    """This node's processes are gone. It is an attempt's last record from a worker."""
+
+    type: Literal["ended"] = "ended"
+    exit_code: int | None
+    killed: bool = False
+    """The agent ended the job, on an order or because it was itself restarted."""
+    crash: Crash | None = None
+    """The first rank to fail on this node."""
+
+
+Record = Annotated[
+    Started | Points | LogLines | Saved | Notice | Outcome | Ended, Field(discriminator="type")
+]
+
+
+class Delivery(Message):
+    """Records are numbered from 0 for each attempt and worker, and each counts once."""
+
+    attempt_id: str
+    first: int
+    records: list[Record]
+
+
+class Receipt(Message):
+    next: int
+    """The number of the first record that the service does not have."""
+
+
+class Captured(Message):
+    attempt_id: str
+    capture: int
+    evidence: NodeEvidence

@@ -1,0 +1,1 @@
+"""A hang report, and its renderings."""

@@ -1,0 +1,1 @@
+"""Leases attempts from the service, launches them, and reports on them."""

@@ -1,0 +1,1 @@
+"""Records a rank's communication, using only the standard library and the job's own torch."""

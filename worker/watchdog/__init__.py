@@ -1,0 +1,1 @@
+"""Notices from outside the ranks that a job has stalled, and captures evidence."""
