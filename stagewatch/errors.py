@@ -3,3 +3,17 @@
 
 class StagewatchError(Exception):
     """Says what was wrong and what to do. The command line prints it without a traceback."""
+
+
+class ServerUnreachable(StagewatchError):
+    """No answer came from the server, after retries."""
+
+
+class ApiError(StagewatchError):
+    """The server refused a request."""
+
+    def __init__(self, status: int, detail: str, errors: list[tuple[str, str]]) -> None:
+        super().__init__("\n".join([detail, *(f"  {field}: {text}" for field, text in errors)]))
+        self.status = status
+        self.errors = errors
+        """For a 422: each field, and how to mend it."""

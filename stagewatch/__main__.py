@@ -1,0 +1,5 @@
+"""`python -m stagewatch`."""
+
+from .cli.main import main
+
+main()
