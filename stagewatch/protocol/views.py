@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from stagewatch.report.model import Report
+from stagewatch.report.model import Report, StackGroup
 
 from .job import Message
 from .ranks import RankState
@@ -72,6 +72,9 @@ class Run(Message):
     latest: dict[str, float] = Field(default_factory=dict)
     """The newest value of each metric."""
     goodput: Goodput = Field(default_factory=Goodput)
+    ranks: int = 1
+    dedicated: bool = False
+    """Only workers that were started for this run take it."""
     spec: dict[str, Any]
     """The resolved spec, with secret environment values masked."""
     created_at: datetime
@@ -109,10 +112,24 @@ class Series(Message):
     values: list[float]
     times: list[float]
     """Seconds since the epoch."""
+    tokens: list[float] | None = None
+    """With `x=tokens`, for a run that logs `tokens`: that metric at each step."""
 
 
 class RunMetrics(Message):
     series: dict[str, Series]
+
+
+class MetricsPage(RunMetrics):
+    """Every point of a range of steps."""
+
+    next: str | None = None
+
+
+class MetricName(Message):
+    name: str
+    points: int
+    last_step: int
 
 
 class LogLine(Message):
@@ -158,6 +175,19 @@ class RunReport(Report):
     created_at: datetime
 
 
+class Dump(Message):
+    report_id: str
+    """The report exists once the nodes have answered, usually within seconds."""
+
+
+class RankStack(Message):
+    """A rank's threads and children in the newest report that has them."""
+
+    report_id: str
+    created_at: datetime
+    stacks: list[StackGroup]
+
+
 class Worker(Message):
     id: str
     name: str
@@ -168,8 +198,15 @@ class Worker(Message):
     free_slots: int
     gpus: list[str]
     runs: list[str]
+    only_run: str | None = None
     version: str
     last_heartbeat: datetime
+
+
+class Quarantine(Message):
+    host: str
+    reason: str
+    created_at: datetime
 
 
 class Stored(Message):

@@ -142,6 +142,8 @@ class Delivery(Message):
     attempt_id: str
     first: int
     records: list[Record]
+    clock: float | None = None
+    """The worker's time when it sends this, by which the service corrects the records' times."""
 
 
 class Receipt(Message):

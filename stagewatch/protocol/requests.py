@@ -1,0 +1,66 @@
+"""What people and their programs send to the HTTP API."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .views import Role
+
+MAX_CODE_BYTES = 50 * 2**20
+
+Step = Annotated[int, Field(ge=1, le=2**53)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Changes(Body):
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    """Merged into the spec. Keys may be nested or dotted, as in `trainer.optimizer.lr`."""
+
+
+class FromConfig(Changes):
+    """A run from a stored config."""
+
+    config: str
+    version: int | None = Field(default=None, ge=1, lt=2**31)
+    """Default: the newest."""
+
+
+class Resume(Changes):
+    parallel: dict[str, Any] | None = None
+    """Another layout; short for `overrides.trainer.parallel`."""
+
+
+class Clone(Changes):
+    """A new run with the spec of another."""
+
+    step: Step | Literal["latest"] | None = None
+    """The checkpoint to start from. Default: start as the other run did."""
+    weights_only: bool = False
+
+
+class Rollback(Changes):
+    """A new run from a checkpoint that leaves out the data of some later steps."""
+
+    step: Step
+    """The checkpoint to start from."""
+    skip_steps: list[Step | tuple[Step, Step]] = Field(default_factory=list, max_length=1000)
+    """Steps, or ranges [first, last] with both ends included."""
+    cancel: bool = False
+    """Cancel the old run too."""
+
+
+class NewToken(Body):
+    name: str = Field(pattern=r"^[\w][\w.@ -]*$", max_length=100)
+    """Whose it is. Tokens of one name own the same runs."""
+    role: Role = "user"
+
+
+class Pasted(Body):
+    """Dumps and logs to diagnose."""
+
+    text: str = ""
+    files: dict[str, str] = Field(default_factory=dict)
+    """Texts by file name, which may tell the rank."""
