@@ -1,0 +1,126 @@
+"""Tokenizes a text file once, however many ranks and nodes ask for it at the same time."""
+
+import fcntl
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stagewatch.errors import StagewatchError
+
+from .documents import Piece, read_pieces
+from .tokenizer import Tokenizer
+from .tokens import TokenFile
+
+FORMAT_VERSION = 1
+_BATCH_CHARACTERS = 1 << 20
+_BATCH_PIECES = 4096
+_HASHED_END = 1 << 20
+_POLL_SECONDS = 0.1
+
+OnProgress = Callable[[Path, float | None], None]
+"""Gets the source and the share of it that is done; None when another process does the work."""
+
+
+def tokenized(
+    source: Path, tokenizer: Tokenizer, text_key: str, cache_dir: Path, on_progress: OnProgress
+) -> TokenFile:
+    dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
+    entry = cache_dir / f"{_key(source, tokenizer, text_key)}.v{FORMAT_VERSION}.tokens"
+    if not entry.exists():
+        try:
+            with _turn(entry, lambda: on_progress(source, None)):
+                if not entry.exists():
+                    _write(entry, _encode(source, tokenizer, text_key, dtype, on_progress))
+        except OSError as error:
+            raise StagewatchError(
+                f"cannot tokenize {source} into {cache_dir}: {error.strerror}; make room there, or "
+                "set STAGEWATCH_HOME to a folder that can be written and locked"
+            ) from error
+    return TokenFile(entry, dtype, entry.stat().st_size // dtype.itemsize)
+
+
+def _key(source: Path, tokenizer: Tokenizer, text_key: str) -> str:
+    """Hashing a terabyte at every start is too slow, so its two ends stand in for the content."""
+    with source.open("rb") as file:
+        status = os.fstat(file.fileno())
+        facts = [str(source.resolve()), status.st_size, status.st_mtime_ns]
+        digest = sha256(json.dumps([*facts, tokenizer.identity, text_key]).encode())
+        digest.update(file.read(_HASHED_END))
+        file.seek(max(status.st_size - _HASHED_END, 0))
+        digest.update(file.read(_HASHED_END))
+    return digest.hexdigest()[:32]
+
+
+def _drafts(entry: Path) -> Iterator[Path]:
+    return entry.parent.glob(f"{entry.name}.*.draft")
+
+
+@contextmanager
+def _turn(entry: Path, on_growth: Callable[[], None]) -> Iterator[None]:
+    """Waits for the entry's lock. Waiting counts as progress only while its holder makes some."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    written = 0
+    with entry.with_suffix(".lock").open("a") as lock:
+        while not _try_lock(lock.fileno()) and not entry.exists():
+            time.sleep(_POLL_SECONDS)
+            with suppress(FileNotFoundError):
+                before, written = written, sum(draft.stat().st_size for draft in _drafts(entry))
+                if written != before:
+                    on_growth()
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _write(entry: Path, blocks: Iterator[bytes]) -> None:
+    for abandoned in _drafts(entry):
+        abandoned.unlink(missing_ok=True)
+    # Its own name, since some network file systems lock only within a node.
+    draft = entry.with_name(f"{entry.name}.{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(blocks)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(entry)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _encode(
+    source: Path, tokenizer: Tokenizer, text_key: str, dtype: np.dtype[Any], on_progress: OnProgress
+) -> Iterator[bytes]:
+    ending = np.array(tokenizer.ending, dtype).tobytes()
+    size = max(source.stat().st_size, 1)
+    with source.open("rb") as file:
+        for batch in _batches(read_pieces(source, file, text_key)):
+            encoded = tokenizer.encode([piece.text for piece in batch])
+            for piece, ids in zip(batch, encoded, strict=True):
+                yield np.asarray(ids, dtype).tobytes() + (ending if piece.last else b"")
+            on_progress(source, 1.0 if file.closed else file.tell() / size)
+
+
+def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece.text)
+        if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    yield batch

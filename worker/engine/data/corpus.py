@@ -1,0 +1,104 @@
+"""The samples of a run, as a pure function of its spec and of how many have been read."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagewatch.config.spec import TrainerSpec
+from stagewatch.errors import StagewatchError
+
+from ...probe import marks
+from .cache import OnProgress
+from .order import Blend, Skips, shuffled
+from .sources import Source, open_sources
+from .tokens import TokenFile
+
+_OPEN_FILES = 256
+"""Each mapping holds a file descriptor, and a blend may have thousands of sources."""
+
+
+class Sample(NamedTuple):
+    """Where a sample comes from."""
+
+    position: int
+    """In the shuffled order, which is what `data.skip` counts."""
+    source: Source
+    epoch: int
+    """How many times its source has been read through before."""
+    start: int
+    """The index of its first token in the source."""
+
+
+class Corpus:
+    def __init__(self, sources: list[Source], trainer: TrainerSpec) -> None:
+        assert trainer.model.seq_len and trainer.model.vocab_size, "the spec must be complete"  # noqa: PT018
+        self.sources = sources
+        self._width = trainer.model.seq_len + 1
+        self._vocab_size = trainer.model.vocab_size
+        self._seed = trainer.seed
+        self._skips = Skips(trainer.data.skip)
+        self._train = Blend([source.weight for source in sources])
+        self._validating = [source for source in sources if source.validation]
+        self._validation = Blend([source.weight for source in self._validating])
+        self.validation_size = sum(len(source.validation) for source in self._validating)
+        self._map = lru_cache(_OPEN_FILES)(TokenFile.map)
+
+    def train(self, first: int, count: int) -> NDArray[np.int64]:
+        """The `count` samples after the run's `first`, as rows of seq_len + 1 tokens."""
+        return self.read(self.locate(consumed) for consumed in range(first, first + count))
+
+    def validation(self, first: int, count: int) -> NDArray[np.int64]:
+        """Held-out samples. Their order ignores the seed, so that runs can be compared."""
+        return self.read(self._locate_held_out(index) for index in range(first, first + count))
+
+    def locate(self, consumed: int) -> Sample:
+        position = self._skips.position(consumed)
+        number, given = self._train.locate(position)
+        source = self.sources[number]
+        return Sample(position, source, *_draw(source.train, given, f"{self._seed}/{number}"))
+
+    def _locate_held_out(self, position: int) -> Sample:
+        number, given = self._validation.locate(position)
+        source = self._validating[number]
+        return Sample(position, source, *_draw(source.validation, given, "validation"))
+
+    def read(self, samples: Iterable[Sample]) -> NDArray[np.int64]:
+        rows = [self._read(sample.source, sample.start) for sample in samples]
+        return np.array(rows, np.int64).reshape(-1, self._width)
+
+    def _read(self, source: Source, start: int) -> NDArray[np.int64]:
+        row = np.array(self._map(source.tokens)[start : start + self._width], np.int64)
+        outside = np.flatnonzero((row < 0) | (row >= self._vocab_size))
+        if outside.size:
+            raise StagewatchError(
+                f"data file {source.path} has token id {row[outside[0]]} (its token "
+                f"{start + outside[0]:,}), but the model's vocabulary has only {self._vocab_size}; "
+                "set data.tokenizer or model.vocab_size to what the data was tokenized with"
+            )
+        return row
+
+
+def _draw(starts: range, given: int, key: str) -> tuple[int, int]:
+    """The epoch and the start of a source's next sample. Every epoch has its own order."""
+    epoch, index = divmod(given, len(starts))
+    return epoch, starts[shuffled(index, len(starts), f"{key}/{epoch}")]
+
+
+def _tell_probe(source: Path, share: float | None) -> None:
+    marks.progress()
+
+
+def open_corpus(
+    trainer: TrainerSpec, cache_dir: Path, on_progress: OnProgress = _tell_probe
+) -> Corpus:
+    """Opens the data of a completed spec, tokenizing what is not yet in the cache."""
+    assert trainer.model.seq_len, "the spec must be complete"
+    sources = open_sources(trainer.data, trainer.model.seq_len, cache_dir, on_progress)
+    corpus = Corpus(sources, trainer)
+    # The wrong tokenizer mostly shows in any sample: better now, on all ranks, than in mid-run.
+    corpus.read(Sample(0, source, 0, 0) for source in sources)
+    return corpus

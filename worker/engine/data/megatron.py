@@ -1,0 +1,74 @@
+"""Megatron's indexed data sets: PREFIX.bin holds the tokens, PREFIX.idx where documents start."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from stagewatch.errors import StagewatchError
+
+from .tokens import TokenFile, split_points
+
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")
+"""Magic, version, token type, sequences, entries of the document table."""
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+"""Codes 9 and 10 are Megatron-DeepSpeed's. Codes 6 and 7 are floats, and so not tokens."""
+
+
+def find_pair(path: Path) -> tuple[Path, Path] | None:
+    """The .bin and .idx file that `path` names, by their prefix or by either of them."""
+    if path.suffix in (".bin", ".idx") and path.is_file():
+        prefix = str(path.with_suffix(""))
+    elif path.is_file():
+        return None
+    else:
+        prefix = str(path)
+    tokens, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    if tokens.is_file() != index.is_file():
+        found, missing = (tokens, index) if tokens.is_file() else (index, tokens)
+        raise StagewatchError(
+            f"data file {missing} does not exist; a Megatron data set needs it beside {found.name}"
+        )
+    return (tokens, index) if tokens.is_file() else None
+
+
+def open_pair(tokens: Path, index: Path, split: tuple[float, float, float]) -> TokenFile:
+    """Reads a few entries of the index, whatever its size, and holds the two files to them."""
+    dtype, sequences = _read_header(index)
+    lengths = np.memmap(index, "<i4", "r", _HEADER.size, (sequences,))
+    starts = np.memmap(index, "<i8", "r", _HEADER.size + lengths.nbytes, (sequences,))
+    expected = int(starts[-1]) + int(lengths[-1]) * dtype.itemsize
+    size = tokens.stat().st_size
+    if size != expected:
+        raise StagewatchError(
+            f"{tokens} has {size:,} bytes, but {index.name} describes {expected:,}; one of them is "
+            "incomplete or belongs to another data set, so copy or preprocess them again"
+        )
+    validation, test = (
+        (int(starts[cut]) if cut < sequences else size) // dtype.itemsize
+        for cut in split_points(sequences, split)
+    )
+    return TokenFile(tokens, dtype, size // dtype.itemsize, (validation, test))
+
+
+def _read_header(index: Path) -> tuple[np.dtype[np.integer], int]:
+    with index.open("rb") as file:
+        header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise StagewatchError(
+            f"{index} is not a memory-mapped Megatron index; write the data set with Megatron's "
+            "preprocess_data.py (in older versions, with --dataset-impl mmap)"
+        )
+    _, version, code, sequences, documents = _HEADER.unpack(header)
+    if version != 1:
+        raise StagewatchError(f"{index} has format version {version}; only version 1 can be read")
+    if code not in _DTYPES:
+        raise StagewatchError(f"{index} has type code {code}, which is not a type of token ids")
+    if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * documents:
+        raise StagewatchError(
+            f"{index} is too short for its {sequences:,} sequences; copy or preprocess it again"
+        )
+    if not sequences:
+        raise StagewatchError(f"data set {index} is empty; preprocess it again")
+    return np.dtype(_DTYPES[code]), sequences
