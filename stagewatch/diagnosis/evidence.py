@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from .members import MAX_RANKS, Members
+
 BUNDLE_VERSION = 1
 
 
@@ -12,7 +14,10 @@ class Evidence(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Frame(Evidence):
+@dataclass(slots=True)
+class Frame:
+    """Like `Call` a slotted dataclass, because a large job has millions."""
+
     function: str
     file: str
     line: int | None = None
@@ -81,17 +86,20 @@ class Call:
     age: float | None = None
     """Seconds from entering the call to the capture."""
     duration: float | None = None
+    waited: float | None = None
+    """On NCCL, seconds from the return of the call's `wait()`, or of a synchronous call, to the
+    capture. The device runs whatever was issued since then only after this call."""
 
 
 class Group(Evidence):
-    ranks: list[int]
+    ranks: Members
     """Global ranks. A group is the same on two ranks when both its name and these agree."""
     backend: str | None = None
     timeout: float | None = None
 
 
 class HandledException(Evidence):
-    """An exception that was being handled when the rank entered its present call."""
+    """An exception that the rank is handling, or that is ending it."""
 
     summary: str
     traceback: str | None = None
@@ -145,13 +153,34 @@ class NodeEvidence(Evidence):
 
 class Capture(Evidence):
     stalled_seconds: float | None = None
-    """The time since the job's last progress. None for a healthy job, or when unknown."""
+    """The time since the job's last progress. None for a healthy job, and in a pasted dump."""
     nodes: list[NodeEvidence] = Field(default_factory=list)
+
+
+class LoggedRank(Evidence):
+    """What a log says of one rank in one process group, once NCCL's watchdog has timed out."""
+
+    rank: int
+    host: str | None = None
+    group: str | None = None
+    in_subgroup: bool = False
+    """The group is known not to be the whole job."""
+    call: Call | None = None
+    """The call that timed out. Its `seq` is NCCL's own, and 0 where the log gives none."""
+    last_enqueued: int | None = None
+    last_completed: int | None = None
+    absent: bool = False
+    """NCCL's desync report names the rank as one that did not join."""
+    frames: list[Frame] = Field(default_factory=list)
+    exception: HandledException | None = None
 
 
 class Bundle(Evidence):
     version: int = BUNDLE_VERSION
-    world_size: int | None = None
+    world_size: int | None = Field(default=None, le=MAX_RANKS)
     builtin_trainer: bool = False
+    pasted: bool = False
+    """Read from dumps and logs of a job that somebody found hung."""
+    logged: list[LoggedRank] = Field(default_factory=list)
     captures: list[Capture] = Field(default_factory=list)
     """Oldest first, all of one stall. The newest two are enough."""
