@@ -1,33 +1,53 @@
 """The run spec: what a user submits."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag, field_validator
 
-from .fields import Count, Fraction, NonNegative, Positive, Seconds, Section, Whole
+from .fields import (
+    AS_REAL,
+    AS_WHOLE,
+    Count,
+    Few,
+    Fraction,
+    Location,
+    Minutes,
+    Name,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Size,
+    Text,
+    Whole,
+)
 
 Schedule = Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"]
+Unit = Literal["steps", "samples", "tokens"]
+
+# Choosing a union's member by the value's shape gives one error for it, not one for each member.
+_BY_SHAPE = Discriminator(lambda value: "<text>" if isinstance(value, str) else "<group>")
 
 
 class ModelSpec(Section):
     """The network. With `pretrained`, whatever is left out comes from that model's config."""
 
-    pretrained: str | None = None
+    pretrained: Location | None = None
     """A Hugging Face name or folder to take the architecture and the first weights from."""
     family: Literal["gpt2", "llama"] | None = None
     """Default: gpt2."""
-    layers: Count | None = None
-    hidden: Count | None = None
-    heads: Count | None = None
-    seq_len: Count | None = None
+    layers: Few | None = None
+    hidden: Size | None = None
+    heads: Few | None = None
+    seq_len: Size | None = None
     """The full sequence length, which a curriculum grows to."""
-    kv_heads: Count | None = None
+    kv_heads: Few | None = None
     """Key and value heads, for llama's grouped-query attention. Default: `heads`."""
-    ffn_hidden: Count | None = None
+    ffn_hidden: Size | None = None
     """Default: 4 x hidden for gpt2; 8/3 x hidden, rounded up to a multiple of 64, for llama."""
-    vocab_size: Count | None = None
+    vocab_size: Size | None = None
     """Default: the tokenizer's."""
-    max_positions: Count | None = None
+    max_positions: Size | None = None
     """Rows of gpt2's position table. Default: `seq_len`."""
     tied_embeddings: bool | None = None
     """Whether the head shares the embedding's weights. Default: true."""
@@ -50,38 +70,63 @@ class ModelSpec(Section):
 class DataSource(Section):
     """One part of a blend."""
 
-    path: str
+    path: Location
     weight: Positive = 1.0
 
 
 class DataSpec(Section):
     """The corpus, and the order in which it is read."""
 
-    path: str | list[DataSource]
+    path: Annotated[
+        Annotated[Location, Tag("<text>")]
+        | Annotated[list[DataSource], Field(min_length=1), Tag("<group>")],
+        _BY_SHAPE,
+    ]
     """A text or JSON Lines file, the prefix of a Megatron .bin/.idx pair, or a weighted blend."""
-    tokenizer: str | None = None
+    tokenizer: Location | None = None
     """`bytes`, or a Hugging Face name or folder. Default: the pretrained model's, else bytes."""
-    text_key: str = "text"
+    text_key: Name = "text"
     """The key that holds a document's text in JSON Lines."""
-    split: tuple[NonNegative, NonNegative, NonNegative] = (949, 50, 1)
+    split: tuple[NonNegative, NonNegative, NonNegative] = (949.0, 50.0, 1.0)
     """Shares for training, validation and test."""
     skip: list[tuple[Whole, Whole]] = Field(default_factory=list)
     """Ranges [first, end) of positions in the shuffled order that are left out."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _equal_weights(cls, path: Any) -> Any:
+        if not isinstance(path, list):
+            return path
+        return [{"path": part} if isinstance(part, str) else part for part in path]
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _three_shares(cls, split: Any) -> Any:
+        """Megatron writes `949,50,1`, and lets the last shares be left out."""
+        shares = split.split(",") if isinstance(split, str) else split
+        return [*shares, 0, 0][: max(3, len(shares))] if isinstance(shares, list) else shares
+
+    @property
+    def sources(self) -> list[DataSource]:
+        return [DataSource(path=self.path)] if isinstance(self.path, str) else self.path
 
 
 class ParallelSpec(Section):
     """How the work is laid out over ranks. It never changes the result."""
 
-    pipeline: Count = 1
-    tensor: Count = 1
-    sequence: Count = 1
-    data: Count = 1
+    pipeline: Few = 1
+    tensor: Few = 1
+    sequence: Few = 1
+    data: Few = 1
     schedule: Schedule | None = None
     """Default: none at pipeline 1, else 1f1b."""
-    virtual_stages: Count | None = None
+    virtual_stages: Few | None = None
     """Stages on each pipeline rank. Default: 2 for interleaved, else 1."""
-    zero: Literal[1, 2, 3] = 1
+    zero: Annotated[Literal[1, 2, 3], AS_WHOLE] = 1
     """The ZeRO stage. Under a pipeline only 1 works."""
+    round_size: Size | None = None
+    """Microbatches that go through the pipeline before it drains. Each holds a receive buffer.
+    Default: 8 x pipeline, and 4 x pipeline for gpipe."""
 
     @property
     def ranks(self) -> int:
@@ -89,25 +134,33 @@ class ParallelSpec(Section):
 
     @property
     def schedule_name(self) -> Schedule:
-        return self.schedule or ("none" if self.pipeline == 1 else "1f1b")
+        """The schedule that runs. At pipeline 1 every schedule is plain accumulation."""
+        return "none" if self.pipeline == 1 else self.schedule or "1f1b"
 
     @property
     def stages_per_rank(self) -> int:
+        if self.pipeline == 1:
+            return 1
         return self.virtual_stages or (2 if self.schedule == "interleaved" else 1)
+
+    @property
+    def stages(self) -> int:
+        """Stage s lives on pipeline rank s % pipeline."""
+        return self.pipeline * self.stages_per_rank
 
 
 class RampupSpec(Section):
     """Megatron's batch ramp-up: from `start` to the global batch, evenly over `samples`."""
 
-    start: Count
-    increment: Count
+    start: Size
+    increment: Size
     samples: Count
 
 
 class BatchSpec(Section):
-    micro: Count = 1
+    micro: Size = 1
     """Samples in one microbatch."""
-    global_: Count | None = Field(default=None, alias="global")
+    global_: Size | None = Field(default=None, alias="global")
     """Samples in one step. Default: 8 microbatches, or as many more as the layout needs."""
     rampup: RampupSpec | None = None
 
@@ -124,10 +177,10 @@ class OptimizerSpec(Section):
     clip: NonNegative = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     decay: Literal["constant", "linear", "cosine"] = "constant"
-    unit: Literal["steps", "samples", "tokens"] = "steps"
+    unit: Unit = "steps"
     """What `decay_over` counts, and `warmup` too unless `warmup_unit` is given."""
     warmup: Whole = 0
-    warmup_unit: Literal["steps", "samples", "tokens"] | None = None
+    warmup_unit: Unit | None = None
     decay_over: Count | None = None
     """Where the decay reaches `min_lr`, counted from the start. Default: the end of the run."""
 
@@ -136,17 +189,17 @@ class CurriculumSpec(Section):
     """A sequence-length schedule, with the lengths of DeepSpeed's CurriculumScheduler."""
 
     type: Literal["linear", "root", "discrete"] = "linear"
-    start: Count | None = None
-    end: Count | None = None
+    start: Size | None = None
+    end: Size | None = None
     """Default: model.seq_len."""
-    steps: Count | None = None
+    steps: Annotated[int, Field(ge=1, le=10**9), AS_WHOLE] | None = None
     """The step at which `end` is reached."""
-    multiple: Count = 8
-    degree: Positive = 2
+    multiple: Size = 8
+    degree: Annotated[float, Field(ge=0.1, le=100), AS_REAL] = 2
     """The root's degree."""
-    lengths: list[Count] | None = None
+    lengths: tuple[Size, ...] | None = None
     """For `discrete`: the lengths in turn."""
-    until: list[Count] | None = None
+    until: tuple[Count, ...] | None = None
     """For `discrete`: the last step of each length but the last."""
     mode: Literal["truncate", "reshape"] = "truncate"
     """Cut each sample short, or fold it into several rows to keep the tokens per step."""
@@ -158,7 +211,7 @@ class StopSpec(Section):
     steps: Count | None = None
     samples: Count | None = None
     tokens: Count | None = None
-    minutes: Positive | None = None
+    minutes: Minutes | None = None
     """Counted per attempt. The run saves and is left paused."""
 
 
@@ -172,7 +225,7 @@ class ValidationSpec(Section):
 class InitSpec(Section):
     """Start from another run's checkpoint."""
 
-    run: str
+    run: Name
     step: Count | None = None
     """Default: the newest."""
     weights_only: bool = False
@@ -185,7 +238,7 @@ class CheckpointSpec(Section):
     keep: Count = 3
     keep_every: Count | None = None
     """Also keep every checkpoint whose step is a multiple of this."""
-    dir: str | None = None
+    dir: Location | None = None
     """A folder that all of the run's workers see. Default: one in the first worker's home."""
     init: InitSpec | None = None
 
@@ -209,32 +262,37 @@ class TrainerSpec(Section):
     parallel: ParallelSpec = ParallelSpec()
     batch: BatchSpec = BatchSpec()
     optimizer: OptimizerSpec = OptimizerSpec()
-    curriculum: CurriculumSpec | str | None = None
+    curriculum: (
+        Annotated[
+            Annotated[CurriculumSpec, Tag("<group>")] | Annotated[Name, Tag("<text>")], _BY_SHAPE
+        ]
+        | None
+    ) = None
     """A schedule, or the name of a stored one."""
     validation: ValidationSpec = ValidationSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU and fp32 on the CPU."""
     loss_scale: LossScaleSpec = LossScaleSpec()
-    seed: Whole = 1
+    seed: Annotated[int, Field(ge=0, lt=2**32), AS_WHOLE] = 1
 
 
 class ScriptSpec(Section):
     """A user's own script, launched by torchrun and guarded by the watchdog."""
 
-    path: str
-    args: list[str] = Field(default_factory=list)
-    nodes: Count = 1
-    ranks_per_node: Count = 1
-    env: dict[str, str] = Field(default_factory=dict)
-    python: str | None = None
+    path: Location
+    args: list[Text] = Field(default_factory=list)
+    nodes: Few = 1
+    ranks_per_node: Few = 1
+    env: dict[Name, Text] = Field(default_factory=dict)
+    python: Location | None = None
     """The interpreter. Default: the worker's."""
-    cwd: str | None = None
-    setup: list[str] = Field(default_factory=list)
+    cwd: Location | None = None
+    setup: list[Text] = Field(default_factory=list)
     """Shell lines that run first, such as `module load cuda`."""
-    resume_args: list[str] = Field(default_factory=list)
+    resume_args: list[Text] = Field(default_factory=list)
     """Added to `args` on later attempts."""
-    code: str | None = None
+    code: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The SHA-256 of an uploaded project folder, in which `path` and `cwd` then lie."""
 
 
@@ -249,11 +307,11 @@ class WatchdogSpec(Section):
 class RunSpec(Section):
     """One run: either `trainer` or `script`."""
 
-    name: str = "run"
+    name: Name = "run"
     trainer: TrainerSpec | None = None
     script: ScriptSpec | None = None
     watchdog: WatchdogSpec = WatchdogSpec()
-    max_restarts: Whole = 3
+    max_restarts: Annotated[int, Field(ge=0, le=10**6), AS_WHOLE] = 3
     """Failures that are allowed since the last new checkpoint."""
-    priority: int = 0
+    priority: Annotated[int, Field(ge=-(10**6), le=10**6), AS_WHOLE] = 0
     """Higher runs first."""

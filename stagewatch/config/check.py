@@ -1,0 +1,108 @@
+"""Turns plain data into a spec that is known to run, without touching files or the network."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+from .architecture import architecture
+from .defaults import with_defaults
+from .documents import check_size
+from .importers.curriculum import convert_curriculum, is_deepspeed_block
+from .problems import Problem, SpecError, refuse, shown, validate
+from .rules.batch import batch_problems
+from .rules.lengths import curriculum_problems, length_problems
+from .rules.model import dimension_problems, layout_problems, missing_dimensions, split_problems
+from .rules.script import script_problems
+from .rules.training import data_problems, duration_problems, setting_problems
+from .spec import CurriculumSpec, RunSpec, TrainerSpec
+
+__all__ = ["Curricula", "SpecError", "check_trainer", "parse_curriculum", "parse_spec"]
+
+Curricula = Callable[[str], dict[str, Any] | None]
+"""Finds a stored curriculum by its name."""
+
+
+def parse_spec(data: object, curricula: Curricula | None = None) -> RunSpec:
+    """The checked spec, with its curriculum inlined and its derived defaults filled in."""
+    check_size(data)
+    spec = validate(RunSpec, _with_plain_curriculum(data, curricula))
+    if spec.trainer and spec.script:
+        raise SpecError([("script", "a run has either a trainer or a script; remove one")])
+    if spec.script:
+        refuse(script_problems(spec.script))
+        return spec
+    if not spec.trainer:
+        raise SpecError([("trainer", "is missing; add a trainer, or a script of your own")])
+    trainer = with_defaults(spec.trainer)
+    check_trainer(trainer)
+    return spec.model_copy(update={"trainer": trainer})
+
+
+def parse_curriculum(data: object) -> CurriculumSpec:
+    """A curriculum in the run spec's form or in one of DeepSpeed's."""
+    check_size(data)
+    if isinstance(data, dict) and is_deepspeed_block(data):
+        data = convert_curriculum(data)
+        if data is None:
+            raise SpecError([("enabled", "no curriculum is enabled here; set it to true")])
+    curriculum = validate(CurriculumSpec, data)
+    refuse(curriculum_problems(curriculum))
+    return curriculum
+
+
+def check_trainer(trainer: TrainerSpec) -> None:
+    """Raise SpecError for all that is wrong, as far as the model's dimensions are known."""
+    trainer = with_defaults(trainer)
+    refuse(
+        chain(
+            missing_dimensions(trainer.model),
+            _size_problems(trainer),
+            layout_problems(trainer),
+            batch_problems(trainer),
+            _sequence_problems(trainer),
+            data_problems(trainer),
+            setting_problems(trainer),
+        )
+    )
+    if trainer.model.seq_len:
+        refuse(duration_problems(trainer))
+
+
+def _size_problems(trainer: TrainerSpec) -> list[Problem]:
+    model = trainer.model
+    known = model.layers and model.hidden and model.heads and model.seq_len
+    if not known or (model.pretrained and not (model.family and model.ffn_hidden)):
+        return []
+    arch = architecture(model)
+    return list(dimension_problems(arch)) or list(split_problems(arch, trainer.parallel))
+
+
+def _sequence_problems(trainer: TrainerSpec) -> Iterator[Problem]:
+    curriculum = trainer.curriculum
+    if isinstance(curriculum, str):
+        yield _not_stored(curriculum, "only a server has them; write the schedule out here")
+    elif curriculum and (problems := list(curriculum_problems(curriculum, "trainer.curriculum."))):
+        yield from problems
+    elif trainer.model.seq_len:
+        yield from length_problems(trainer, trainer.model.seq_len)
+
+
+def _with_plain_curriculum(data: object, curricula: Curricula | None) -> object:
+    """Puts the schedule in place of a stored curriculum's name, or of a DeepSpeed block."""
+    if not (isinstance(data, dict) and isinstance(trainer := data.get("trainer"), dict)):
+        return data
+    curriculum = trainer.get("curriculum")
+    if isinstance(name := curriculum, str) and curricula and name.isprintable():
+        curriculum = curricula(name)
+        if curriculum is None:
+            refuse([_not_stored(name, "there is none; store it at /v1/curricula first")])
+    if isinstance(curriculum, dict) and is_deepspeed_block(curriculum):
+        try:
+            curriculum = convert_curriculum(curriculum)
+        except SpecError as error:
+            raise SpecError((f"trainer.curriculum.{k}", text) for k, text in error.errors) from None
+    return {**data, "trainer": {**trainer, "curriculum": curriculum}}
+
+
+def _not_stored(name: str, reason: str) -> Problem:
+    return Problem("trainer.curriculum", f"names the stored curriculum {shown(name)}, but {reason}")

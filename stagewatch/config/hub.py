@@ -1,0 +1,140 @@
+"""Model dimensions from Hugging Face configs and tokenizers, in a folder or on the hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stagewatch.errors import StagewatchError
+
+from .architecture import BYTES_VOCAB_SIZE
+from .check import check_trainer
+from .defaults import with_defaults
+from .pretrained import with_pretrained
+from .problems import SpecError, shown
+from .spec import ModelSpec, TrainerSpec
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class UnavailableError(StagewatchError):
+    """A model's or a tokenizer's file cannot be had here."""
+
+
+def complete(trainer: TrainerSpec, *, download: bool = True) -> TrainerSpec:
+    """The checked spec, with every dimension and the tokenizer known."""
+    model = with_config(trainer.model, download=download)
+    tokenizer = trainer.data.tokenizer or _default_tokenizer(model)
+    # A pretrained model's vocabulary holds its own tokenizer, which indexed data does not need.
+    if tokenizer != model.pretrained:
+        model = _with_vocabulary(model, tokenizer, download)
+    data = trainer.data.model_copy(update={"tokenizer": tokenizer})
+    completed = with_defaults(trainer.model_copy(update={"model": model, "data": data}))
+    check_trainer(completed)
+    return completed
+
+
+def with_config(model: ModelSpec, *, download: bool) -> ModelSpec:
+    """The model with the dimensions of its pretrained config, if it names one."""
+    if not model.pretrained:
+        return model
+    return with_pretrained(model, _read_json(model.pretrained, "config.json", download))
+
+
+def vocabulary_size(tokenizer: str, *, download: bool = True) -> int:
+    """One more than the highest token id."""
+    if tokenizer == "bytes":
+        return BYTES_VOCAB_SIZE
+    description = _read_json(tokenizer, "tokenizer.json", download)
+    try:
+        vocab = description["model"]["vocab"]
+        ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+        return int(max(*ids, *(token["id"] for token in description.get("added_tokens", ())))) + 1
+    except (KeyError, TypeError, ValueError):
+        raise StagewatchError(f"the tokenizer.json of {tokenizer} holds no vocabulary") from None
+
+
+def load_tokenizer(name: str) -> "Tokenizer":
+    from tokenizers import Tokenizer  # Only the `train` extra has it.
+
+    path = _require(name, "tokenizer.json", download=True)
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StagewatchError(f"cannot read the tokenizer {path}: {error}") from None
+
+
+def fetch(name: str, filename: str, *, download: bool = True) -> Path | None:
+    """A file of the folder or hub repository `name`. None when that has no such file."""
+    if os.path.isfile(name) and filename == "tokenizer.json":
+        return Path(name)
+    if os.path.isdir(name):
+        return path if (path := Path(name, filename)).is_file() else None
+    if name.startswith(("/", ".")):
+        raise UnavailableError(f"there is no folder {name}; check the path")
+    return _from_hub(name, filename, download)
+
+
+def _from_hub(name: str, filename: str, download: bool) -> Path | None:
+    try:
+        # Slow to import, and only the `train` extra has it.
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    except ImportError:
+        raise UnavailableError(
+            f"{shown(name)} is no folder, and reading the hub needs `pip install huggingface-hub`"
+        ) from None
+    try:
+        # The cache comes first, so that nodes with no internet do not wait for a timeout. It
+        # also remembers the files that a repository lacks.
+        if cached := try_to_load_from_cache(name, filename):
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(name, filename, local_files_only=not download))
+    except Exception as error:  # Which HTTP library's errors come through depends on the version.
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, errors.LocalEntryNotFoundError
+        ):
+            return None
+        raise UnavailableError(
+            f"{shown(name)} is no folder, and its {filename} could not be had from the Hugging "
+            f"Face hub ({type(error).__name__}); check the name, or run `stagewatch prepare` "
+            "where the hub can be reached"
+        ) from error
+
+
+def _require(name: str, filename: str, download: bool) -> Path:
+    if path := fetch(name, filename, download=download):
+        return path
+    raise UnavailableError(f"{name} has no {filename}; name a Hugging Face model that has one")
+
+
+def _default_tokenizer(model: ModelSpec) -> str:
+    """A folder with a vocabulary this small and no tokenizer was trained on bytes."""
+    if not model.pretrained:
+        return "bytes"
+    is_small = (model.vocab_size or 0) <= 2 * BYTES_VOCAB_SIZE
+    if is_small and os.path.isdir(model.pretrained):
+        return model.pretrained if fetch(model.pretrained, "tokenizer.json") else "bytes"
+    return model.pretrained
+
+
+def _with_vocabulary(model: ModelSpec, tokenizer: str, download: bool) -> ModelSpec:
+    size = vocabulary_size(tokenizer, download=download)
+    if model.vocab_size and model.vocab_size < size and tokenizer != "bytes":
+        message = (
+            f"the model has {model.vocab_size} tokens, but the tokenizer {tokenizer} has {size}; "
+            "remove model.vocab_size, or use the model's own tokenizer"
+        )
+        raise SpecError([("trainer.model.vocab_size", message)])
+    return model.model_copy(update={"vocab_size": model.vocab_size or size})
+
+
+def _read_json(name: str, filename: str, download: bool) -> dict[str, Any]:
+    path = _require(name, filename, download)
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StagewatchError(f"cannot read {path} as JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise StagewatchError(f"{path} is not a Hugging Face {filename}")
+    return data

@@ -1,0 +1,1 @@
+"""Turns Megatron command lines and DeepSpeed configs into run specs."""

@@ -1,0 +1,69 @@
+"""Which rank holds which layers, and how a step's microbatches go through the pipeline."""
+
+import heapq
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from .architecture import Architecture, layer_parameters
+from .spec import ParallelSpec
+
+# A lookup computes nothing, but each microbatch writes the embedding's whole gradient. That is
+# counted as the work that the head does for this many tokens.
+_EMBEDDING_TOKENS = 32
+
+
+class Coordinates(NamedTuple):
+    pipeline: int
+    data: int
+    sequence: int
+    tensor: int
+
+
+def coordinates(parallel: ParallelSpec, rank: int) -> Coordinates:
+    """Tensor varies fastest and then sequence, so that the busiest groups share a node."""
+    rank, tensor = divmod(rank, parallel.tensor)
+    rank, sequence = divmod(rank, parallel.sequence)
+    pipeline, data = divmod(rank, parallel.data)
+    return Coordinates(pipeline, data, sequence, tensor)
+
+
+def stage_layers(arch: Architecture, stages: int) -> list[range]:
+    """The layers of each stage, at least one, such that the slowest stage is as quick as can be."""
+    layer = layer_parameters(arch).total + arch.seq_len * arch.hidden
+    head = arch.vocab_size * arch.hidden
+    costs = [layer] * stages
+    costs[0] += head * min(_EMBEDDING_TOKENS, arch.seq_len) // arch.seq_len
+    costs[-1] += head
+    # Among equals a later stage takes the layer: it keeps fewer microbatches' activations.
+    cheapest = sorted((cost, -stage) for stage, cost in enumerate(costs))
+    counts = [1] * stages
+    for _ in range(arch.layers - stages):
+        cost, key = cheapest[0]
+        counts[-key] += 1
+        heapq.heapreplace(cheapest, (cost + layer, key))
+    return [range(first, end) for first, end in pairwise(accumulate(counts, initial=0))]
+
+
+def rounds(parallel: ParallelSpec, microbatches: int) -> list[int]:
+    """The microbatches of each pass of the schedule, before one optimizer step.
+
+    Torch keeps a receive buffer for every microbatch of a pass, so bounded rounds keep memory
+    from growing with the batch. Rounds hold whole groups of `pipeline` microbatches, which every
+    schedule accepts, and the last takes what is left over.
+    """
+    group = parallel.pipeline
+    if group == 1 or microbatches < 2 * group:
+        return [microbatches]
+    groups, left_over = divmod(microbatches, group)
+    count = -(-groups // max(1, round_size(parallel) // group))
+    even, larger = divmod(groups, count)
+    sizes = [(even + 1) * group] * larger + [even * group] * (count - larger)
+    # Torch's interleaved schedules need the left-over ones to spread evenly over the groups.
+    if parallel.schedule_name in ("interleaved", "zero_bubble") and left_over % even:
+        return [*sizes[:-1], (even - 1) * group, group + left_over]
+    return [*sizes[:-1], sizes[-1] + left_over]
+
+
+def round_size(parallel: ParallelSpec) -> int:
+    """GPipe keeps every microbatch's activations, so its rounds are shorter."""
+    return parallel.round_size or parallel.pipeline * (4 if parallel.schedule == "gpipe" else 8)

@@ -1,0 +1,140 @@
+"""How steps turn into samples and tokens, under a curriculum and a batch ramp-up."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from .curriculum import length_at, next_change
+from .spec import CurriculumSpec, RampupSpec, StopSpec, TrainerSpec, Unit
+
+MAX_STEPS = 10**12
+
+
+@dataclass(frozen=True)
+class Step:
+    """The shape of one optimizer step."""
+
+    number: int
+    seq_len: int
+    batch_size: int
+    """Samples read by all data ranks together."""
+    folds: int
+    """Rows of `seq_len` that each sample gives."""
+    microbatches: int
+    """On each data rank."""
+    lr: float
+    tokens: int
+    """Trained on in this step."""
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What is done so far."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+
+    def after(self, step: Step) -> "Counters":
+        return Counters(self.step + 1, self.samples + step.batch_size, self.tokens + step.tokens)
+
+    def count(self, unit: Unit) -> int:
+        return self.step if unit == "steps" else self.samples if unit == "samples" else self.tokens
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive steps of one shape."""
+
+    before: Counters
+    steps: int
+    seq_len: int
+    batch_size: int
+    step_tokens: int
+
+    def after(self, steps: int) -> Counters:
+        return Counters(
+            self.before.step + steps,
+            self.before.samples + steps * self.batch_size,
+            self.before.tokens + steps * self.step_tokens,
+        )
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The few settings that decide each step's shape. Unlike a whole spec, it can key a cache."""
+
+    seq_len: int
+    global_batch: int
+    rampup: RampupSpec | None
+    curriculum: CurriculumSpec | None
+
+    @classmethod
+    def of(cls, trainer: TrainerSpec) -> "Pace":
+        """The trainer is checked and complete."""
+        assert trainer.model.seq_len and trainer.batch.global_
+        assert not isinstance(trainer.curriculum, str)
+        batch = trainer.batch
+        return cls(trainer.model.seq_len, trainer.batch.global_, batch.rampup, trainer.curriculum)
+
+    def length(self, step: int) -> int:
+        return length_at(self.curriculum, step) if self.curriculum else self.seq_len
+
+    def folds(self, length: int) -> int:
+        reshapes = self.curriculum and self.curriculum.mode == "reshape"
+        return self.seq_len // length if reshapes else 1
+
+    def batch_size(self, samples: int) -> int:
+        """The batch of the step that follows `samples`, rounded as Megatron rounds it."""
+        ramp = self.rampup
+        if not ramp or samples > ramp.samples or ramp.start == self.global_batch:
+            return self.global_batch
+        return ramp.start + int(samples / self._samples_per_increment(ramp)) * ramp.increment
+
+    def spans(self, stop: StopSpec, done: Counters) -> Iterator[Span]:
+        """The steps from `done` until a counted stop rule is reached, or else past MAX_STEPS.
+
+        The cost grows with the number of shapes, not of steps.
+        """
+        while not reached(stop, done) and done.step <= MAX_STEPS:
+            length, batch = self.length(done.step + 1), self.batch_size(done.samples)
+            tokens = batch * self.folds(length) * length
+            change = self.curriculum and next_change(self.curriculum, done.step + 1)
+            limits = (
+                MAX_STEPS + 1 - done.step,
+                change - 1 - done.step if change else None,
+                self._steps_at_batch(done.samples),
+                stop.steps and stop.steps - done.step,
+                stop.samples and -((done.samples - stop.samples) // batch),
+                stop.tokens and -((done.tokens - stop.tokens) // tokens),
+            )
+            span = Span(done, min(limit for limit in limits if limit), length, batch, tokens)
+            yield span
+            done = span.after(span.steps)
+
+    def _samples_per_increment(self, ramp: RampupSpec) -> float:
+        return ramp.samples / ((self.global_batch - ramp.start) // ramp.increment)
+
+    def _steps_at_batch(self, samples: int) -> int | None:
+        ramp, batch = self.rampup, self.batch_size(samples)
+        if not ramp or batch == self.global_batch:
+            return None
+        increments = (batch - ramp.start) // ramp.increment + 1
+        steps = max(1, int((increments * self._samples_per_increment(ramp) - samples) / batch) - 1)
+        while self.batch_size(samples + steps * batch) == batch:
+            steps += 1
+        return steps
+
+
+def reached(stop: StopSpec, done: Counters) -> bool:
+    rules = ((stop.steps, done.step), (stop.samples, done.samples), (stop.tokens, done.tokens))
+    return any(limit and count >= limit for limit, count in rules)
+
+
+@lru_cache(maxsize=64)
+def counters_at(pace: Pace, stop: StopSpec, start: Counters) -> Counters:
+    """The counters when a stop rule is first reached."""
+    end = start
+    for span in pace.spans(stop, start):
+        end = span.after(span.steps)
+    return end

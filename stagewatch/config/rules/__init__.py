@@ -1,0 +1,1 @@
+"""The combinations that are refused, because they would fail or train wrongly."""

@@ -1,0 +1,77 @@
+"""Rules for the data, the optimizer and the end of a run."""
+
+from collections.abc import Iterator
+
+from ..architecture import BYTES_VOCAB_SIZE
+from ..fields import LARGEST
+from ..pace import MAX_STEPS
+from ..problems import Problem
+from ..progress import decay_range, totals
+from ..spec import TrainerSpec
+
+_TEXT_SUFFIXES = (".txt", ".jsonl", ".json", ".md")
+
+
+def data_problems(trainer: TrainerSpec) -> Iterator[Problem]:
+    data, model = trainer.data, trainer.model
+    if data.split[0] == 0:
+        yield Problem("trainer.data.split", "leaves nothing for training; raise the first share")
+    for index, (first, end) in enumerate(data.skip):
+        if first >= end:
+            yield Problem(
+                f"trainer.data.skip.{index}",
+                f"[{first}, {end}] is empty, since a range leaves out its end; "
+                f"write [{first}, {first + 1}] for one sample",
+            )
+    # Indexed data is already tokenized, and may well have a smaller vocabulary.
+    is_text = any(source.path.lower().endswith(_TEXT_SUFFIXES) for source in data.sources)
+    in_bytes = (data.tokenizer or model.pretrained or "bytes") == "bytes"
+    if is_text and in_bytes and model.vocab_size and model.vocab_size < BYTES_VOCAB_SIZE:
+        yield Problem(
+            "trainer.model.vocab_size",
+            f"model.vocab_size is {model.vocab_size}, but the bytes tokenizer has "
+            f"{BYTES_VOCAB_SIZE} tokens; remove it, or raise it to {BYTES_VOCAB_SIZE}",
+        )
+
+
+def setting_problems(trainer: TrainerSpec) -> Iterator[Problem]:
+    optimizer, stop, scale = trainer.optimizer, trainer.stop, trainer.loss_scale
+    if not (stop.steps or stop.samples or stop.tokens):
+        if not stop.minutes:
+            yield Problem("trainer.stop", "has no rule; give steps, samples, tokens or minutes")
+        elif optimizer.decay != "constant" and not optimizer.decay_over:
+            yield Problem(
+                "trainer.optimizer.decay_over",
+                f"is missing, and a run that only time stops has no end for its {optimizer.decay} "
+                "decay; set it, or add stop.steps",
+            )
+    if optimizer.min_lr > optimizer.lr:
+        yield Problem(
+            "trainer.optimizer.min_lr",
+            f"optimizer.min_lr is {optimizer.min_lr:g}, above optimizer.lr, {optimizer.lr:g}; "
+            "lower it",
+        )
+    if scale.dynamic and scale.minimum > scale.initial:
+        yield Problem(
+            "trainer.loss_scale.minimum",
+            f"is {scale.minimum:g}, above loss_scale.initial, {scale.initial:g}; lower it",
+        )
+
+
+def duration_problems(trainer: TrainerSpec) -> Iterator[Problem]:
+    """The trainer is complete, and has passed every other rule."""
+    end, optimizer = totals(trainer), trainer.optimizer
+    if end and (end.step > MAX_STEPS or end.tokens > LARGEST):
+        yield Problem(
+            "trainer.stop",
+            f"the run would pass the limit of {MAX_STEPS:.0e} steps or {LARGEST:.0e} tokens; "
+            "stop it sooner",
+        )
+    elif optimizer.decay != "constant" and optimizer.decay_over:
+        first, last = decay_range(trainer)
+        if first >= last:
+            yield Problem(
+                "trainer.optimizer.decay_over",
+                f"the decay would end at {last:,} {optimizer.unit}, but the warm-up lasts until "
+                f"{first:,}; raise optimizer.decay_over, which counts from the start of the run",
+            )
