@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from stagewatch.config.spec import DataSource, DataSpec
+from stagewatch.config.spec import DataSpec
 from stagewatch.errors import StagewatchError
 
 from . import megatron
@@ -28,7 +28,7 @@ class Source:
 def open_sources(
     data: DataSpec, seq_len: int, cache_dir: Path, on_progress: OnProgress
 ) -> list[Source]:
-    parts = [DataSource(path=data.path)] if isinstance(data.path, str) else data.path
+    parts = data.sources
     # Every path is looked for first: a typo in the last must not wait for hours of tokenizing.
     pairs = [_find(Path(part.path)) for part in parts]
     tokenizer = cache(lambda: open_tokenizer(data.tokenizer))

@@ -44,7 +44,9 @@ class ByteTokenizer:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: list[int]) -> str:
-        pieces = (BYTES_END_TEXT.encode() if id == BYTES_END else bytes([id]) for id in ids)
+        pieces = (
+            BYTES_END_TEXT.encode() if value == BYTES_END else bytes([value]) for value in ids
+        )
         return b"".join(pieces).decode(errors="replace")
 
 
@@ -75,4 +77,4 @@ class HubTokenizer:
             if token:
                 declared.append(token["content"] if isinstance(token, dict) else token)
         ids = (self._tokenizer.token_to_id(token) for token in (*declared, *_USUAL_ENDS))
-        return next((id for id in ids if id is not None), None)
+        return next((found for found in ids if found is not None), None)

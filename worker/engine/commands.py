@@ -1,0 +1,117 @@
+"""The commands around a training run: `prepare`, `samples` and `export`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stagewatch.errors import StagewatchError
+
+if TYPE_CHECKING:
+    from stagewatch.config.spec import TrainerSpec
+
+    from .data.cache import OnProgress
+    from .data.corpus import Corpus
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the spec file."),
+]
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def prepare(
+    file: Annotated[Path, typer.Argument(help="A run spec.")], overrides: Overrides = None
+) -> None:
+    """Fetch, tokenize and check all that a run needs, so that it can start offline.
+
+    The workers must see the same STAGEWATCH_HOME and Hugging Face cache (HF_HOME).
+    """
+    from .data.listing import describe_sources
+    from .huggingface.files import tokenizer_files, weight_files
+    from .targets import trainer_of_file
+
+    trainer = trainer_of_file(file, overrides or [], need_curriculum=False)
+    corpus = _open_corpus(trainer)
+    tokenizer_files(trainer.data.tokenizer)
+    if trainer.model.pretrained:
+        size = sum(path.stat().st_size for path in weight_files(trainer.model.pretrained))
+        print(f"{trainer.model.pretrained}: {size / 1e6:,.1f} MB of weights")
+    print(*describe_sources(trainer, corpus), sep="\n")
+    print("Ready: this run needs no network.")
+
+
+def samples(
+    target: Annotated[str, typer.Argument(metavar="RUN_OR_FILE", help="A run, or a spec file.")],
+    step: Annotated[int, typer.Argument(min=1, help="The step, counted from 1.")],
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with token ids.")] = False,
+) -> None:
+    """Print the text that a step trains on, and the `data.skip` range that would leave it out."""
+    from .data.listing import list_step
+    from .targets import find_step
+
+    trainer, done = find_step(target, step, overrides or [])
+    listing = list_step(trainer, _open_corpus(trainer), done)
+    print(json.dumps(listing.as_json()) if as_json else listing.as_text())
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="A run's id or name, or a checkpoint folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint's.")] = None,
+    dtype: Annotated[Dtype, typer.Option(help="The type of the weights.")] = Dtype.float32,
+) -> None:
+    """Write a checkpoint, with its tokenizer, as a folder that transformers loads."""
+    from .targets import find_checkpoint
+
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise StagewatchError(f"{folder} exists and is not an empty folder; name a new one")
+    checkpoint = find_checkpoint(run, step)
+    if not all(find_spec(name) for name in ("torch", "safetensors", "tokenizers")):
+        raise StagewatchError("export needs torch: install Stagewatch with its `train` extra")
+
+    import torch
+
+    from .checkpoint.reading import read_weights
+    from .huggingface.export import write_model
+
+    write_model(*read_weights(checkpoint), folder, getattr(torch, dtype))
+    print(f"Exported {checkpoint} to {folder}")
+
+
+def _open_corpus(trainer: "TrainerSpec") -> "Corpus":
+    from stagewatch.settings import Settings
+
+    from .data.corpus import open_corpus
+
+    with _progress_bar() as on_progress:
+        return open_corpus(trainer, Settings().home / "cache", on_progress)
+
+
+@contextmanager
+def _progress_bar() -> Iterator["OnProgress"]:
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    with Progress(label, *Progress.get_default_columns()[1:], console=console) as bar:
+        tasks = {}
+
+        def show(source: Path, share: float | None) -> None:
+            if source not in tasks:
+                tasks[source] = bar.add_task(f"Tokenizing {source.name}", total=1)
+            bar.update(tasks[source], completed=share)
+
+        yield show
