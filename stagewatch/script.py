@@ -1,0 +1,62 @@
+"""What a training script may call. Outside Stagewatch, these do nothing.
+
+The probe offers this file as `stagewatch` to a Python that lacks the package, so it keeps to the
+standard library of Python 3.9.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_last_step = 0
+
+
+def log(step: int | None = None, **metrics: Any) -> None:
+    """Report a step, by default the next, and its metrics: numbers or one-element tensors."""
+    global _last_step
+    rank, folder = _rank(), os.environ.get("STAGEWATCH_JOB_DIR")
+    if rank is None and not folder:
+        return
+    _last_step = _last_step + 1 if step is None else int(step)
+    if rank is not None:
+        rank.mark(step=_last_step)
+    if folder and (values := _numbers(metrics)):
+        record = {"type": "metrics", "step": _last_step, "time": time.time(), "values": values}
+        path = os.path.join(folder, "records", f"rank-{os.environ.get('RANK', '0')}.jsonl")
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "a") as records:
+                records.write(json.dumps(record) + "\n")
+        except OSError as error:
+            warnings.warn(f"stagewatch.log lost metrics: {error}", stacklevel=2)
+
+
+@contextlib.contextmanager
+def phase(name: str, patience: float | None = None) -> Iterator[None]:
+    """Name a stretch of work. For `patience` seconds, its silence is not taken for a stall."""
+    rank = _rank()
+    with contextlib.nullcontext() if rank is None else rank.within(name, patience):
+        yield
+
+
+def _rank() -> Any:
+    probe = sys.modules.get("_stagewatch_probe.startup")
+    return probe and probe.current_rank()
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    values = {}
+    for name, value in metrics.items():
+        try:
+            values[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            kind = type(value).__name__
+            warnings.warn(f"stagewatch.log skips {name}: this {kind} is no number", stacklevel=3)
+    return values

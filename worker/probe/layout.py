@@ -1,0 +1,96 @@
+"""The files through which a rank speaks to its node's watchdog. Each is named `PID.KIND`.
+
+    ring      memory-mapped: the header, the phase, the latest output and the latest calls
+    notes     JSON lines that calls refer to: names, groups, call sites and threads
+    handling  the exception that was being handled at the start of a call
+    raised    the exception that ended the rank
+    exit      its exit code, written by its parent
+    dumps     faulthandler's stacks, on request; `fatal` has those of a fatal signal
+    ask       a pipe; a byte in it makes the rank write `answer`
+
+The watchdog gives each job a copy of its own probe, so these formats need no version.
+"""
+
+from __future__ import annotations
+
+import signal
+import struct
+from typing import NamedTuple
+
+PACKAGE = "_stagewatch_probe"
+FOLDER_VARIABLE = "STAGEWATCH_PROBE_DIR"
+TRACER_VARIABLE = "STAGEWATCH_PROBE_TRACER"
+OWNER_VARIABLE = "STAGEWATCH_PROBE_OWNER"
+DUMP_SIGNAL_OFFSET = 11
+
+
+def dump_signal() -> int:
+    """A real-time signal, because jobs use SIGUSR1 and SIGUSR2 themselves."""
+    return signal.SIGRTMIN + DUMP_SIGNAL_OFFSET
+
+
+class Header(NamedTuple):
+    """Doubles, so that each is written and read whole. Times are monotonic; NaN is unknown."""
+
+    rank: float
+    world_size: float
+    started: float
+    joined: float
+    recording: float
+    progress: float
+    chatter: float
+    """The time of the last small call on a background thread, which may be a mere heartbeat."""
+    calls: float
+    blocked_since: float
+    """When the main thread began to wait for a call."""
+    blocked_seconds: float
+    step: float
+    stage: float
+    microbatch: float
+    patience_until: float
+    output_size: float
+
+
+FIELD = {name: index for index, name in enumerate(Header._fields)}
+JOINED = ("no", "joining", "yes", "left")
+
+
+class Record(NamedTuple):
+    """One call. `op`, `dtype`, `group` and `site` are the numbers of notes; -1 is none."""
+
+    state: int
+    flags: int
+    number: int
+    entered: float
+    entered_wall_ns: int
+    left: float
+    op: int
+    group: int
+    seq: int
+    peer: int
+    tag: int
+    numel_in: int
+    numel_out: int
+    dtype: int
+    thread: int
+    site: int
+
+
+EMPTY, ISSUED, BLOCKED, QUEUED, DONE = range(5)
+"""QUEUED: the thread has moved on, and only the device knows whether the call is complete."""
+ON_DEVICE, BATCHED, HANDLING = 1, 2, 4
+
+HEADER = struct.Struct(f"={len(Header._fields)}d")
+RECORD = struct.Struct("=BB6xQdqdiiqiqqqiii")
+LEFT_AT = struct.calcsize("=BB6xQdq")
+
+PHASE_AT, PHASE_SIZE = HEADER.size, 128
+OUTPUT_AT, OUTPUT_SIZE = PHASE_AT + PHASE_SIZE, 16384
+RECORDS_AT, RING_SLOTS = OUTPUT_AT + OUTPUT_SIZE, 8192
+KEPT_SLOTS = 1024
+"""Slots after the ring, for calls that still matter when the ring comes round to them."""
+FILE_SIZE = RECORDS_AT + (RING_SLOTS + KEPT_SLOTS) * RECORD.size
+
+
+def slot_offset(slot: int) -> int:
+    return RECORDS_AT + slot * RECORD.size

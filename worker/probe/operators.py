@@ -1,0 +1,96 @@
+"""Every private part of torch that recording calls needs.
+
+Collectives are caught in the dispatcher, because DDP's reducer and functional collectives never
+pass through Python. Torch has no public hook there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+NAMES = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce_coalesced",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather_into_tensor",
+    "allgather_coalesced_": "all_gather_coalesced",
+    "allgather_into_tensor_coalesced_": "all_gather_into_tensor_coalesced",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter_tensor",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all_single",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "barrier": "barrier",
+    "monitored_barrier_": "monitored_barrier",
+}
+
+_native: Any = torch._C
+unbox_group = _native._distributed_c10d.ProcessGroup.unbox
+unbox_work = _native._distributed_c10d.Work.unbox
+Future = _native.Future
+_BELOW_HOOK = _native._dispatch_keyset_full_after(_native.DispatchKey.BackendSelect)
+_libraries: dict[str, Any] = {}  # A library's hooks last as long as it does.
+
+
+class Collective(NamedTuple):
+    """An operator, and where its arguments are. The outputs come first."""
+
+    name: str
+    operator: Any
+    group_at: int
+    inputs_at: int
+    root_at: int | None
+
+
+def collectives() -> list[Collective]:
+    found = []
+    for key, name in NAMES.items():
+        operator = getattr(torch.ops.c10d, key).default
+        arguments = [argument.name for argument in operator._schema.arguments]
+        group_at = arguments.index("process_group")
+        root_at = arguments.index("root_rank") if "root_rank" in arguments else None
+        found.append(Collective(name, operator, group_at, group_at - 1, root_at))
+    return found
+
+
+def functional_wait() -> Any:
+    return torch.ops._c10d_functional.wait_tensor.default
+
+
+def intercept(operator: Any, around: Callable[..., Any]) -> None:
+    """Have `around(proceed, args)` run for each use of the operator on real tensors."""
+    redispatch = operator.redispatch
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        return around(functools.partial(redispatch, keys & _BELOW_HOOK, *args), args)
+
+    if operator.namespace not in _libraries:
+        _libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")
+    library = _libraries[operator.namespace]
+    library.impl(operator, hidden_from_compiler(kernel), "BackendSelect", with_keyset=True)
+
+
+def hidden_from_compiler(function: Any) -> Any:
+    """Keep torch.compile from tracing a hook, or anything that the hook calls."""
+    frames = _native._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True
+    return function
+
+
+def storage_id(tensor: Any) -> int | None:
+    """What ties a functional collective's result to its wait. Sparse tensors have none."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())

@@ -1,0 +1,187 @@
+"""A rank's side of its files."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import json
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+from . import layout
+from .files import describe, summarize, write_whole
+from .responder import start_responder
+from .ring import Call, Channel, Ring
+from .sites import Sites
+
+LAUNCH_VARIABLES = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "TORCHELASTIC_RUN_ID",
+)
+
+
+class Rank:
+    def __init__(self, folder: str) -> None:
+        self._stem = os.path.join(folder, str(os.getpid()))
+        self._notes = self._open("notes")
+        self._note_count = 0
+        self._lock = threading.RLock()
+        self._names: dict[object, int] = {}
+        self._threads = threading.local()
+        self._sites = Sites(self.note)
+        self._phase = ""
+        self._handling: tuple[int, str] | None = None
+        self._owned = True
+        self.recording = True
+        self.note("launch", **{name: os.environ.get(name) for name in LAUNCH_VARIABLES})
+        world_size = float(os.environ.get("WORLD_SIZE") or "nan")
+        self.ring = Ring(f"{self._stem}.ring", int(os.environ.get("RANK") or 0), world_size)
+        self._record_endings()
+        for stream in (sys.stdout, sys.stderr):
+            self._copy_output(stream)
+        start_responder(self._stem)
+
+    def disown(self) -> None:
+        """In a forked child, which shares the parent's memory map and must not write to it."""
+        self._owned = self.recording = False
+
+    def turn_off(self, reason: str) -> None:
+        """Stop recording calls for good: a history with holes would mislead."""
+        if self.recording:
+            self.recording = False
+            self.ring.set("recording", 0)
+            with contextlib.suppress(OSError):
+                self.note("off", reason=reason)
+                print(f"stagewatch: warning: the probe is off: {reason}", file=sys.stderr)
+
+    def note(self, kind: str, **content: Any) -> int:
+        with self._lock:
+            line = json.dumps({"kind": kind, **content}).encode() + b"\n"
+            if os.write(self._notes, line) < len(line):
+                raise OSError(f"no space left for {self._stem}.notes")
+            self._note_count += 1
+            return self._note_count - 1
+
+    def name(self, thing: object) -> int:
+        """The number of the note that names an operation or a dtype."""
+        number = self._names.get(thing)
+        if number is None:
+            number = self._names[thing] = self.note("name", name=str(thing).removeprefix("torch."))
+        return number
+
+    def begin(
+        self, channel: Channel, op: int, peer: int, sizes: tuple[int, int, int], flags: int
+    ) -> Call:
+        if (error := sys.exc_info()[1]) is not None:
+            flags |= layout.HANDLING
+            # Not the exception itself: its frames would keep the tensors of a failed step alive.
+            if (key := (id(error), summarize(error))) != self._handling:
+                self._handling = key
+                write_whole(f"{self._stem}.handling", **describe(error))
+        return self.ring.begin(channel, op, peer, sizes, flags, self._thread(), self._sites.here())
+
+    def set_joined(self, state: str) -> None:
+        self.ring.set("joined", layout.JOINED.index(state))
+        self.ring.advance()
+
+    def mark(
+        self,
+        *,
+        step: int | None = None,
+        phase: str | None = None,
+        stage: int | None = None,
+        microbatch: int | None = None,
+        patience: float | None = None,
+    ) -> None:
+        ring = self.ring
+        if step is not None and step != ring.get("step"):
+            ring.set("step", step)
+            ring.set("microbatch", math.nan)
+            ring.advance()
+        if phase is not None and phase != self._phase:
+            self._enter(phase, math.nan)
+        if microbatch is not None and microbatch != ring.get("microbatch"):
+            ring.set("microbatch", microbatch)
+            ring.advance()
+        if stage is not None:
+            ring.set("stage", stage)
+        if patience is not None:
+            ring.set("patience_until", time.monotonic() + patience)
+
+    @contextlib.contextmanager
+    def within(self, phase: str, patience: float | None) -> Iterator[None]:
+        """A phase that gives way to the outer one again, and never cuts its patience short."""
+        outer, outer_until = self._phase, self.ring.get("patience_until")
+        until = outer_until if patience is None else time.monotonic() + patience
+        self._enter(str(phase), outer_until if outer_until > until else until)
+        try:
+            yield
+        finally:
+            if self._owned:
+                self._enter(outer, outer_until)
+
+    def _enter(self, phase: str, patience_until: float) -> None:
+        self._phase = phase
+        self.ring.advance()
+        self.ring.set_phase(phase)
+        self.ring.set("patience_until", patience_until)
+        self.ring.set("microbatch", math.nan)
+
+    def _thread(self) -> int:
+        native: int | None = getattr(self._threads, "native", None)
+        if native is None:
+            native = self._threads.native = threading.get_native_id()
+            if ("thread", native) not in self._names:  # Native threads lose their locals.
+                note = self.note("thread", ident=threading.get_ident(), native=native)
+                self._names["thread", native] = note
+        return native
+
+    def _open(self, kind: str) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+        return os.open(f"{self._stem}.{kind}", flags, 0o600)
+
+    def _record_endings(self) -> None:
+        faulthandler.register(layout.dump_signal(), self._open("dumps"))
+        if not faulthandler.is_enabled():
+            faulthandler.enable(self._open("fatal"))
+        print_exception = sys.excepthook
+
+        def excepthook(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            self._record_raised(error)
+            print_exception(kind, error, trace)
+
+        sys.excepthook = excepthook
+        # For a script that installs a hook of its own.
+        atexit.register(lambda: self._record_raised(getattr(sys, "last_value", None)))
+
+    def _record_raised(self, error: BaseException | None) -> None:
+        path = f"{self._stem}.raised"
+        with contextlib.suppress(Exception):
+            if error is not None and self._owned and not os.path.exists(path):
+                write_whole(path, **describe(error))
+
+    def _copy_output(self, stream: Any) -> None:
+        """Keep the latest output, and leave the stream the same object on the same descriptor."""
+        if stream is None:
+            return
+        write = stream.write
+
+        def copying_write(text: str, /) -> Any:
+            if self._owned and isinstance(text, str):
+                self.ring.add_output(text)
+            return write(text)
+
+        stream.write = copying_write

@@ -1,0 +1,198 @@
+"""Writes a rank's state and calls to memory that outlives it."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import struct
+import threading
+import time
+
+from . import layout
+from .layout import BLOCKED, DONE, FIELD, ISSUED, ON_DEVICE, QUEUED, RECORD, RING_SLOTS
+
+PROGRESS, CHATTER, CALLS = FIELD["progress"], FIELD["chatter"], FIELD["calls"]
+BLOCKED_SINCE, BLOCKED_SECONDS = FIELD["blocked_since"], FIELD["blocked_seconds"]
+CHATTER_NUMEL = 1024
+KEEPING_TRIES = 16
+TIME = struct.Struct("=d")
+
+Channel = tuple[int, int, int, int]
+"""What a sequence number counts: group, op, peer and tag. Collectives have the group alone."""
+
+
+class Call:
+    """A handle on a record. `offset` is None once the record has been overwritten."""
+
+    __slots__ = ("channel", "clock", "flags", "offset", "seq", "state")
+
+    def __init__(self, channel: Channel, flags: int, clock: int) -> None:
+        self.channel = channel
+        self.flags = flags
+        self.clock = clock
+        self.offset: int | None = None
+        self.seq = 0
+        self.state = ISSUED
+
+
+class Ring:
+    def __init__(self, path: str, rank: int, world_size: float) -> None:
+        now = time.monotonic()
+        header = dict.fromkeys(FIELD, math.nan)
+        header.update(rank=rank, world_size=world_size, started=now, progress=now, chatter=now)
+        header.update(joined=0, recording=1, calls=0, blocked_seconds=0, output_size=0)
+        with open(f"{path}.part", "w+b") as file:
+            # Real bytes, not a hole: on a full disk, a write to a mapped hole kills the process.
+            file.write(layout.HEADER.pack(*header.values()).ljust(layout.FILE_SIZE, b"\0"))
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), layout.FILE_SIZE)
+        os.replace(f"{path}.part", path)
+        self._header = memoryview(self._memory)[: layout.HEADER.size].cast("d")
+        self._main = os.getpid()
+        self._main_ident = threading.get_ident()
+        self._lock = threading.RLock()
+        self._count = 0
+        self._seqs: dict[Channel, int] = {}
+        self._slots: list[Call | None] = [None] * (RING_SLOTS + layout.KEPT_SLOTS)
+        self._next_kept = 0
+
+    def get(self, field: str) -> float:
+        return self._header[FIELD[field]]
+
+    def set(self, field: str, value: float) -> None:
+        self._header[FIELD[field]] = value
+
+    def advance(self) -> None:
+        self._header[PROGRESS] = time.monotonic()
+
+    def set_phase(self, name: str) -> None:
+        text = name.encode(errors="replace")[: layout.PHASE_SIZE].ljust(layout.PHASE_SIZE, b"\0")
+        self._memory[layout.PHASE_AT : layout.PHASE_AT + layout.PHASE_SIZE] = text
+
+    def add_output(self, text: str) -> None:
+        data = text[-layout.OUTPUT_SIZE :].encode(errors="replace")[-layout.OUTPUT_SIZE :]
+        size = int(self.get("output_size"))
+        start = size % layout.OUTPUT_SIZE
+        room = layout.OUTPUT_SIZE - start
+        for at, part in ((layout.OUTPUT_AT + start, data[:room]), (layout.OUTPUT_AT, data[room:])):
+            self._memory[at : at + len(part)] = part
+        self.set("output_size", size + len(data))
+
+    def begin(
+        self,
+        channel: Channel,
+        op: int,
+        peer: int,
+        sizes: tuple[int, int, int],
+        flags: int,
+        thread: int,
+        site: int,
+    ) -> Call:
+        """Record a call, with this thread blocked in it. `sizes` is numel in, numel out, dtype."""
+        small = thread != self._main and max(sizes[0], sizes[1]) <= CHATTER_NUMEL
+        call = Call(channel, flags, CHATTER if small else PROGRESS)
+        call.state = BLOCKED
+        with self._lock:
+            now = time.monotonic()
+            call.seq = self._seqs[channel] = self._seqs.get(channel, 0) + 1
+            slot = self._count % RING_SLOTS
+            if (old := self._slots[slot]) is not None:
+                self._evict(old)
+            self._slots[slot] = call
+            call.offset = at = layout.slot_offset(slot)
+            self._memory[at : at + RECORD.size] = RECORD.pack(
+                *(BLOCKED, flags, self._count, now, time.time_ns(), math.nan, op, channel[0]),
+                *(call.seq, peer, channel[3], *sizes, thread, site),
+            )
+            self._count += 1
+            self._header[CALLS] = self._count
+        self._header[call.clock] = now
+        if thread == self._main:
+            self._header[BLOCKED_SINCE] = now
+        return call
+
+    def block(self, call: Call) -> None:
+        """This thread waits for the call."""
+        if call.state != DONE:
+            self._set_state(call, BLOCKED)
+            if threading.get_ident() == self._main_ident:
+                self._header[BLOCKED_SINCE] = time.monotonic()
+
+    def release(self, call: Call) -> None:
+        """This thread goes on, and the call is not known to be complete."""
+        if call.state == BLOCKED:
+            self._set_state(call, ISSUED)
+        self._stop_waiting(time.monotonic())
+
+    def finish(self, call: Call) -> None:
+        """The wait for the call has returned."""
+        now = time.monotonic()
+        self._stop_waiting(now)
+        if call.state == DONE:
+            return
+        self._header[call.clock] = now
+        with self._lock:
+            if call.offset is not None:
+                at = call.offset + layout.LEFT_AT
+                self._memory[at : at + TIME.size] = TIME.pack(now)
+            self._set_state(call, QUEUED if call.flags & ON_DEVICE else DONE)
+
+    def add_flag(self, call: Call, flag: int) -> None:
+        call.flags |= flag
+        self._amend(call, flags=call.flags)
+
+    def name_source(self, call: Call, peer: int) -> None:
+        """Count a receive from any source among those from the rank that answered it."""
+        with self._lock:
+            self._seqs[call.channel] -= 1
+            group, op, _, tag = call.channel
+            call.channel = channel = (group, op, peer, tag)
+            call.seq = self._seqs[channel] = self._seqs.get(channel, 0) + 1
+            self._amend(call, peer=peer, seq=call.seq)
+
+    def _amend(self, call: Call, **changes: int) -> None:
+        with self._lock:
+            if (at := call.offset) is not None:
+                record = layout.Record(*RECORD.unpack_from(self._memory, at))._replace(**changes)
+                self._memory[at : at + RECORD.size] = RECORD.pack(*record)
+
+    def _set_state(self, call: Call, state: int) -> None:
+        with self._lock:
+            call.state = state
+            if call.offset is not None:
+                self._memory[call.offset] = state
+
+    def _stop_waiting(self, now: float) -> None:
+        if threading.get_ident() == self._main_ident:
+            since = self._header[BLOCKED_SINCE]
+            if not math.isnan(since):
+                self._header[BLOCKED_SINCE] = math.nan
+                self._header[BLOCKED_SECONDS] += now - since
+
+    def _worth(self, call: Call | None) -> int:
+        """How much a diagnosis needs an old call."""
+        if call is None:
+            return 0
+        if call.state == BLOCKED:
+            return 3
+        _, op, _, tag = call.channel
+        if call.state == ISSUED and op >= 0:
+            return 2
+        # A channel's last call tells how far it has come. Tags may be countless, so only 0 stays.
+        return int(tag == 0 and self._seqs[call.channel] == call.seq)
+
+    def _evict(self, call: Call) -> None:
+        source, call.offset = call.offset, None
+        if source is None or not (worth := self._worth(call)):
+            return
+        tries = range(self._next_kept, self._next_kept + KEEPING_TRIES)
+        slots = [RING_SLOTS + index % layout.KEPT_SLOTS for index in tries]
+        slot = min(slots, key=lambda slot: self._worth(self._slots[slot]))
+        self._next_kept = slot - RING_SLOTS + 1
+        if self._worth(old := self._slots[slot]) <= worth:
+            if old is not None:
+                old.offset = None
+            self._slots[slot] = call
+            call.offset = layout.slot_offset(slot)
+            self._memory.move(call.offset, source, RECORD.size)
