@@ -78,12 +78,12 @@ def _placeholder() -> None:
 
 
 def build_app(words: list[str]) -> typer.Typer:
-    """The application, with those commands loaded that the first two words name."""
+    """The application, with the command loaded that the first word names."""
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, callback=_root)
     completing = "_STAGEWATCH_COMPLETE" in os.environ
     for section, commands in COMMANDS.items():
         for name, (place, summary) in commands.items():
-            wanted = completing or name in words[:2]
+            wanted = completing or name in words[:1]
             command = resolve_name(f"stagewatch.{place}") if wanted else _placeholder
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, short_help=summary, rich_help_panel=section)

@@ -1,0 +1,142 @@
+"""`stagewatch workers`, `tokens` and `webhooks`."""
+
+import json
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from . import display
+from .options import AsJson, connect
+
+workers = typer.Typer(help="List and drain workers.", invoke_without_command=True)
+tokens = typer.Typer(help="Make, list and revoke tokens.", invoke_without_command=True)
+webhooks = typer.Typer(help="Send hang reports and other events.", invoke_without_command=True)
+
+
+def _call(method: str, *path: str, body: object = None, **query: object) -> Any:
+    with connect() as client:
+        route = "/".join(["/v1", *(quote(part, safe="") for part in path)])
+        return client.request(method, route, body, **query)
+
+
+def _list(context: typer.Context, what: str, columns: list[str], as_json: bool) -> None:
+    """What a group does with no subcommand, or with `list`."""
+    if context.invoked_subcommand is not None:
+        return
+    page = _call("GET", what)
+    if as_json:
+        print(json.dumps(page, indent=2))
+    elif page["items"]:
+        rows = ([_cell(item, column) for column in columns] for item in page["items"])
+        headings = [column.replace("_", " ").upper() for column in columns]
+        display.terminal().print(display.table(headings, rows))
+    else:
+        print(f"There are no {what}.")
+
+
+def _cell(item: dict[str, Any], column: str) -> object:
+    value = item[column]
+    if isinstance(value, list):
+        return ", ".join(value) or None
+    return display.state(value) if column == "state" else value
+
+
+@workers.callback()
+@workers.command("list")
+def list_workers(context: typer.Context, as_json: AsJson = False) -> None:
+    """List workers."""
+    columns = ["name", "state", "host", "slots", "free_slots", "runs", "reason"]
+    _list(context, "workers", columns, as_json)
+
+
+@workers.command()
+def drain(
+    name: str,
+    requeue: Annotated[
+        bool, typer.Option("--requeue", help="Also save and requeue the runs that it has.")
+    ] = False,
+) -> None:
+    """Give a worker no new runs."""
+    _call("POST", "workers", name, "drain", requeue=requeue)
+    print(f"{name} takes no new runs.")
+
+
+@workers.command()
+def undrain(name: str) -> None:
+    """Let a drained worker take runs again."""
+    _call("POST", "workers", name, "undrain")
+    print(f"{name} takes runs again.")
+
+
+@workers.command()
+def release(host: str) -> None:
+    """Lift a host's quarantine."""
+    _call("DELETE", "quarantines", host)
+    print(f"{host} is out of quarantine.")
+
+
+@tokens.callback()
+@tokens.command("list")
+def list_tokens(context: typer.Context, as_json: AsJson = False) -> None:
+    """List tokens."""
+    _list(context, "tokens", ["id", "name", "role", "created_at"], as_json)
+
+
+@tokens.command()
+def create(
+    name: Annotated[str, typer.Argument(help="Whose it is. Tokens of one name own the same runs.")],
+    role: Annotated[str, typer.Option(help="admin, user, viewer or worker.")] = "user",
+) -> None:
+    """Make a token and print it. It cannot be shown again."""
+    print(_call("POST", "tokens", body={"name": name, "role": role})["token"])
+
+
+@tokens.command()
+def revoke(id: str) -> None:
+    """Revoke a token, and the dashboard log-ins made with it."""
+    _call("DELETE", "tokens", id)
+    print(f"Revoked {id}.")
+
+
+@tokens.command()
+def link() -> None:
+    """Print a link that logs a browser in to the dashboard once, as you."""
+    with connect() as client:
+        print(client.login_link())
+
+
+@webhooks.callback()
+@webhooks.command("list")
+def list_webhooks(context: typer.Context, as_json: AsJson = False) -> None:
+    """List webhooks."""
+    columns = ["id", "url", "format", "events", "pending", "last_error"]
+    _list(context, "webhooks", columns, as_json)
+
+
+@webhooks.command()
+def add(
+    url: str,
+    slack: Annotated[bool, typer.Option("--slack", help="Send Slack's message format.")] = False,
+    event: Annotated[
+        list[str] | None, typer.Option(help="Only this kind of event; may repeat.")
+    ] = None,
+) -> None:
+    """Add a webhook, and print the secret that signs its messages."""
+    body = {"url": url, "format": "slack" if slack else "json", "events": event}
+    added = _call("POST", "webhooks", body=body)
+    print(f"Added {added['id']}. Its secret, which is not shown again: {added['secret']}")
+
+
+@webhooks.command("test")
+def send_test(id: str) -> None:
+    """Send a test message."""
+    _call("POST", "webhooks", id, "test")
+    print("A test message is on its way; `stagewatch webhooks` shows any error.")
+
+
+@webhooks.command()
+def remove(id: str) -> None:
+    """Remove a webhook, with its undelivered messages."""
+    _call("DELETE", "webhooks", id)
+    print(f"Removed {id}.")

@@ -1,0 +1,116 @@
+"""`stagewatch pause`, `resume`, `cancel`, `clone`, `rollback` and `delete`."""
+
+import re
+from typing import Annotated, Literal
+
+import typer
+
+from stagewatch.config.load import parse_overrides
+from stagewatch.errors import StagewatchError
+from stagewatch.protocol.views import Run
+
+from . import display
+from .follow import follow_to_exit
+from .options import AsJson, Changes, Follow, RunName, connect
+from .submit import announce
+
+Wait = Annotated[bool, typer.Option("--wait", help="Return once its slots are free.")]
+
+
+def pause(run: RunName, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Save a run and free its slots."""
+    with connect() as client:
+        stopping = client.pause(run)
+        _show(client.wait(stopping) if wait else stopping, as_json)
+
+
+def cancel(run: RunName, wait: Wait = False, as_json: AsJson = False) -> None:
+    """End a run and all of its processes. Its checkpoints stay."""
+    with connect() as client:
+        stopping = client.cancel(run)
+        _show(client.wait(stopping) if wait else stopping, as_json)
+
+
+def resume(
+    run: RunName, changes: Changes = None, follow: Follow = False, as_json: AsJson = False
+) -> None:
+    """Continue a paused, failed or cancelled run from its last checkpoint.
+
+    To change the layout: --set trainer.parallel.pipeline=2
+    """
+    with connect() as client:
+        queued = client.resume(run, parse_overrides(changes or []))
+        if follow:
+            follow_to_exit(client, queued, as_json)
+        _show(queued, as_json)
+
+
+def clone(
+    run: RunName,
+    step: Annotated[
+        int | None, typer.Option(min=1, help="The checkpoint to start from. Default: the newest.")
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Start as the other run did, not from its checkpoint.")
+    ] = False,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Begin with new counters and a new optimizer.")
+    ] = False,
+    changes: Changes = None,
+    follow: Follow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new run from a checkpoint of another, with changed settings."""
+    if fresh and (step or weights_only):
+        raise StagewatchError("--fresh uses no checkpoint: leave out --step and --weights-only")
+    start: int | Literal["latest"] | None = None if fresh else step or "latest"
+    with connect() as client:
+        overrides = parse_overrides(changes or [])
+        new = client.clone(run, overrides, step=start, weights_only=weights_only)
+        announce(client, new, follow=follow, as_json=as_json)
+
+
+def rollback(
+    run: RunName,
+    step: Annotated[int, typer.Option(min=1, help="The checkpoint to start from.")],
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STEPS", help="Steps whose data is left out, as in 410,420-450."),
+    ] = None,
+    cancel_old: Annotated[bool, typer.Option("--cancel", help="Cancel the old run.")] = False,
+    changes: Changes = None,
+    follow: Follow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new run from a checkpoint, without the data of some later steps."""
+    ranges = [_step_range(part) for text in skip or [] for part in text.split(",")]
+    with connect() as client:
+        new = client.rollback(run, step, ranges, parse_overrides(changes or []), cancel=cancel_old)
+        announce(client, new, follow=follow, as_json=as_json)
+
+
+def _step_range(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", text.strip())):
+        raise StagewatchError(f"--skip takes steps and ranges, as in 410,420-450; not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def delete(
+    run: RunName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Delete a finished run with its metrics, logs, reports and checkpoints."""
+    with connect() as client:
+        found = client.run(run)
+        if not yes:
+            _show(found, as_json=False)
+            typer.confirm("Delete it and its checkpoints?", abort=True)
+        client.delete(found)
+    print(f"Deleted {found.id}.")
+
+
+def _show(run: Run, as_json: bool) -> None:
+    if as_json:
+        display.print_json(run)
+    else:
+        display.terminal().print(display.state_line(run), soft_wrap=True)

@@ -1,0 +1,40 @@
+"""The arguments and the connection that the commands which talk to a server share."""
+
+from typing import Annotated
+
+import typer
+
+from stagewatch.client import Client
+from stagewatch.errors import StagewatchError
+
+
+def connect() -> Client:
+    """Someone at a terminal would rather hear soon that there is no server."""
+    return Client(retry_for=3)
+
+
+def _complete_run(incomplete: str) -> list[str]:
+    try:
+        with Client(retry_for=0) as client:
+            page = client.request("GET", "/v1/runs", search=incomplete or None, limit=50)
+    except StagewatchError:
+        return []
+    return sorted({run[key] for run in page["items"] for key in ("name", "id")})
+
+
+RunName = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's name, id or id prefix.", autocompletion=_complete_run
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Follow = Annotated[
+    bool, typer.Option("--follow", "-f", help="Show progress until the run ends, and exit by it.")
+]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a key, as in trainer.optimizer.lr=1e-4."
+    ),
+]

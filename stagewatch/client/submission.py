@@ -1,0 +1,46 @@
+"""Turns a spec file into a request's body, and finds the folder that must travel with it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stagewatch.config.documents import read_text
+from stagewatch.config.load import anchored, merge, parse_text
+from stagewatch.errors import StagewatchError
+
+from .packing import project_files
+
+
+def read_submission(
+    file: Path, overrides: Mapping[str, Any], *, upload: bool
+) -> tuple[dict[str, Any], Path | None]:
+    """The spec, and the folder to upload, in which its script's paths then lie.
+
+    A relative script path inside the spec's folder means that the code is here, and any other
+    that the workers have it.
+    """
+    folder = Path(os.path.abspath(file.parent))
+    typed = parse_text(read_text(file))
+    spec = anchored(merge(anchored(typed, folder), overrides), Path.cwd())
+    if not (upload and _has_relative_script(merge(typed, overrides))):
+        return spec, None
+    script = spec["script"]
+    path = Path(script["path"])
+    if not path.is_relative_to(folder):
+        return spec, None
+    if path not in project_files(folder):
+        why = "is ignored by .gitignore, or behind a link" if path.is_file() else "does not exist"
+        raise StagewatchError(f"script.path: {path} {why}, so it cannot be uploaded")
+    for key in ("path", "cwd"):
+        if isinstance(script.get(key), str) and Path(script[key]).is_relative_to(folder):
+            script[key] = Path(script[key]).relative_to(folder).as_posix()
+    return spec, folder
+
+
+def _has_relative_script(spec: Mapping[str, Any]) -> bool:
+    script = spec.get("script")
+    if not isinstance(script, dict) or script.get("code"):
+        return False
+    path = script.get("path")
+    return isinstance(path, str) and bool(path) and not path.startswith(("/", "~"))
