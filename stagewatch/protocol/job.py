@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from stagewatch.config.spec import TrainerSpec
+from stagewatch.stopping import JOB_DIR_VARIABLE as JOB_DIR_VARIABLE
+from stagewatch.stopping import STOP_FILE as STOP_FILE
 
-JOB_DIR_VARIABLE = "STAGEWATCH_JOB_DIR"
 JOB_FILE = "job.json"
-STOP_FILE = "stop"
 RECORDS_FOLDER = "records"
 TRAINER_MODULE = "stagewatch.worker.engine"
 

@@ -1,0 +1,251 @@
+"""One attempt on this node, from its lease to its last record, on a thread of its own."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from stagewatch.errors import StagewatchError
+from stagewatch.protocol.job import Notice, Outcome
+from stagewatch.protocol.ranks import Crash
+from stagewatch.protocol.worker import Assignment, AttemptPulse, Captured, Ended, Lease, Record
+from stagewatch.redaction import Redactor
+
+from .courier import Courier
+from .job import Job, ranks_of
+from .link import Away, Link
+from .network import free_port
+from .node import Node
+from .preparation import prepare
+from .script_care import ScriptCare
+from .scrubbing import scrubbed
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+AFTER_CRASH_SECONDS = 3
+"""For the other ranks' last words. torchrun would wait 30 s for one that cannot take SIGTERM."""
+UNKILLABLE_SECONDS = 30
+
+
+class _Withdrawn(Exception):
+    """The attempt was called off before its launch."""
+
+
+class Attempt:
+    def __init__(
+        self, id: str, lease: Lease, node: Node, link: Link, courier: Courier, news: threading.Event
+    ) -> None:
+        self.pulse = AttemptPulse(attempt_id=id)
+        self._id = id
+        self.lease = lease
+        self._node = node
+        self._link = link
+        self._courier = courier
+        self._news = news
+        self._spool = courier.open(id)
+        script = lease.spec.script
+        self._redactor = Redactor(
+            node.environment, script.env if script else {}, {"TOKEN": link.token}
+        )
+        self._label = f"Attempt {lease.attempt} of run {lease.run_id}"
+        self._stop = self._kill = False
+        self._capture: int | None = None
+        self._captured: int | None = None
+        self._logs_left_out = False
+        self._watchdog_failed = False
+        self._ordered = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"attempt {id}", daemon=True)
+        self._thread.start()
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def obey(self, assignment: Assignment) -> None:
+        if assignment.capture not in (None, self._capture):
+            self._capture = assignment.capture
+            self._ordered.set()
+        if assignment.want == "save_and_stop":
+            self.stop()
+        elif assignment.want == "kill":
+            self.kill()
+
+    def stop(self) -> None:
+        self._stop = True
+        self._ordered.set()
+
+    def kill(self) -> None:
+        self._kill = True
+        self._ordered.set()
+
+    def _run(self) -> None:
+        try:
+            ending = self._prepare_and_run()
+        except _Withdrawn:
+            ending = [Ended(exit_code=None, killed=True)]
+        except StagewatchError as error:
+            ending = [Outcome(result="failed", message=str(error)), Ended(exit_code=None)]
+        except Exception as error:
+            log.exception("%s failed in the agent", self._label)
+            summary = f"worker {self._node.name} could not run the job: {error!r}"
+            crash = Crash(rank=ranks_of(self.lease)[0], host=self._node.host, summary=summary)
+            ending = [Ended(exit_code=None, crash=crash)]
+        gone = [rank.model_copy(update={"state": "exited"}) for rank in self.pulse.ranks]
+        self._publish(ranks=gone, stalled_seconds=None)
+        self._record(ending)
+        self._courier.hurry()
+        log.info("%s %s", self._label, self._redactor.text(_describe(ending)))
+
+    def _prepare_and_run(self) -> list[Record]:
+        lease = self.lease
+        log.info("%s starts on slots %s", self._label, lease.slots)
+        self._record(prepare(lease, self._node, self._fetch_code))
+        if self._stop or self._kill:
+            raise _Withdrawn
+        # The other nodes start once the port is known, and so find the run's folder made.
+        port = lease.master_port or free_port()
+        self._publish(master_port=port)
+        with Job(lease, self._node, self._redactor) as job:
+            job.start(port, self._link.token)
+            care = ScriptCare(lease, job) if lease.spec.script else None
+            killed = self._supervise(job, care)
+            return self._conclude(job, care, killed=killed)
+
+    def _fetch_code(self, sha256: str) -> bytes:
+        while not (self._stop or self._kill):
+            try:
+                return self._link.fetch_code(sha256)
+            except Away:
+                time.sleep(1)
+        raise _Withdrawn
+
+    def _supervise(self, job: Job, care: ScriptCare | None) -> bool:
+        """Return when the job has ended or must, and say whether that is the agent's decision."""
+        crashed_at = None
+        while job.exit_code is None:
+            self._ordered.clear()
+            now = time.monotonic()
+            self._collect(job)
+            with self._sparing_the_job():
+                self._watch(job)
+                if crashed_at is None and job.watch.first_crash():
+                    crashed_at = now
+            if care:
+                self._record(care.look(now))
+            if self._kill or (care and care.must_end(now)):
+                return crashed_at is None
+            if crashed_at is not None and now > crashed_at + AFTER_CRASH_SECONDS:
+                return False
+            if self._stop and not self._ask_to_stop(job, care, now):
+                return True
+            self._ordered.wait(TICK_SECONDS)
+        return False
+
+    def _ask_to_stop(self, job: Job, care: ScriptCare | None, now: float) -> bool:
+        """False for a script that has no ranks yet, and so nothing to save."""
+        job.folder.stop.touch()
+        if care:
+            if not any(rank.pid for rank in job.pulses):
+                return False
+            care.insist_on_stop(now)
+        return True
+
+    def _watch(self, job: Job) -> None:
+        if job.is_watched():
+            job.pulses = job.watch.pulse()
+            self._publish(ranks=job.pulses, stalled_seconds=job.watch.stalled_seconds())
+            self._record(job.watch.warnings())
+        if self._capture is not None and self._capture != self._captured:
+            number = self._captured = self._capture
+            evidence = scrubbed(job.watch.capture(), self._redactor)
+            captured = Captured(attempt_id=self._id, capture=number, evidence=evidence)
+            self._courier.send_evidence(captured)
+
+    def _conclude(self, job: Job, care: ScriptCare | None, *, killed: bool) -> list[Record]:
+        crash = None
+        with self._sparing_the_job():
+            job.is_watched()
+            crash = job.watch.first_crash()
+        self._end(job)
+        job.logs.close()
+        self._collect(job)
+        if refusal := job.refusal():
+            return [refusal, Ended(exit_code=None)]
+        ending: list[Record] = []
+        if care:
+            ending += care.look(time.monotonic(), last=True)
+            if outcome := care.outcome(succeeded=job.exit_code == 0):
+                killed = job.exit_code != 0
+                ending.append(outcome)
+        if killed or job.exit_code == 0:
+            return [*ending, Ended(exit_code=job.exit_code, killed=killed)]
+        return [*ending, Ended(exit_code=job.exit_code, crash=crash or job.launcher_crash())]
+
+    def _end(self, job: Job) -> None:
+        if not job.kill(UNKILLABLE_SECONDS):
+            message = (
+                f"A process on {self._node.host} has outlived SIGKILL by {UNKILLABLE_SECONDS} s, "
+                "so it is stuck in the kernel, usually in a GPU driver or a network file system. "
+                "Its slots stay taken until it ends; the host may need a reboot."
+            )
+            self._record([Notice(kind="unkillable", level="error", message=message)])
+            job.kill(patience=None)
+
+    def _collect(self, job: Job) -> None:
+        self._record(job.take_records())
+        lines = job.logs.take()
+        if not self._spool.crowded:
+            self._spool.append(lines)
+        elif not self._logs_left_out:
+            message = (
+                f"Logs are being cut: the disk of worker {self._node.name} is full, and it has "
+                "too much to deliver. Metrics and checkpoints are still recorded."
+            )
+            self._record([Notice(kind="logs_cut", message=message)])
+        self._logs_left_out = self._spool.crowded
+
+    def _record(self, records: Iterable[Record]) -> None:
+        self._spool.append(
+            scrubbed(record, self._redactor)
+            if isinstance(record, Notice | Outcome | Ended)
+            else record
+            for record in records
+        )
+
+    def _publish(self, **changes: object) -> None:
+        before, self.pulse = self.pulse, self.pulse.model_copy(update=changes)
+        if _headline(before) != _headline(self.pulse):
+            self._news.set()
+
+    @contextmanager
+    def _sparing_the_job(self) -> Iterator[None]:
+        """A fault in the watchdog is no reason to end a job that may be healthy."""
+        try:
+            yield
+        except Exception as error:
+            if not self._watchdog_failed:
+                self._watchdog_failed = True
+                log.exception("The watchdog failed")
+                message = (
+                    f"The watchdog on {self._node.host} failed, and may miss a hang: {error!r}"
+                )
+                self._record([Notice(kind="watchdog_failed", message=message)])
+
+
+def _headline(pulse: AttemptPulse) -> object:
+    """What is worth a heartbeat of its own when it changes."""
+    started = sum(rank.pid is not None for rank in pulse.ranks)
+    return pulse.master_port, pulse.stalled_seconds is None, started
+
+
+def _describe(ending: list[Record]) -> str:
+    for record in ending:
+        if isinstance(record, Outcome):
+            return f"{record.result}: {record.message}".removesuffix(": ")
+        if isinstance(record, Ended) and record.crash:
+            return f"failed in rank {record.crash.rank}: {record.crash.summary!r}"
+        if isinstance(record, Ended) and record.killed:
+            return "was killed"
+    return "ended"

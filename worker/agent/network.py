@@ -1,0 +1,61 @@
+"""This node's address and interface, found without relying on its host name resolving."""
+
+import ipaddress
+import socket
+
+import psutil
+
+from stagewatch.errors import StagewatchError
+
+LOOPBACK = "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def resolve(host: str) -> str:
+    """The IP address of a name, IPv4 if it has one."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StagewatchError(
+            f"the address {host!r} does not resolve ({error}); give --address an IP address"
+        ) from error
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def own_address(server_host: str) -> str:
+    """The address that faces the server. Beside the server, it is that of the host's name."""
+    for target in (server_host, socket.gethostname()):
+        try:
+            address = _source_toward(resolve(target))
+        except (OSError, StagewatchError):
+            continue
+        if not is_loopback(address):
+            return address
+    return LOOPBACK
+
+
+def _source_toward(address: str) -> str:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect((address, 1))  # This only looks up the route; nothing is sent.
+        return str(route.getsockname()[0])
+
+
+def interface_of(address: str) -> str | None:
+    wanted = LOOPBACK if is_loopback(address) else address
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == wanted for entry in entries):
+            return name
+    return None
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("", 0))
+        return int(listener.getsockname()[1])

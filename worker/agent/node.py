@@ -1,0 +1,19 @@
+"""What all of a worker's attempts have in common."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from .slots import Slots
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    host: str
+    address: str
+    slots: Slots
+    checkpoint_root: Path
+    cache_dir: Path
+    environment: Mapping[str, str]
+    only_run: str | None = None

@@ -1,0 +1,95 @@
+"""A run's folder, which all of its workers should see.
+
+    .attempt-N    an empty file, made by node 0 as attempt N starts
+    attempt-N/    the trainer's checkpoints, a folder each
+    script/       a script's checkpoints
+    code-HASH/    uploaded code
+
+The empty files show the other nodes that they see node 0's folder, tell a superseded attempt that
+it is one, and mark the folder as one that may be pruned.
+"""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from stagewatch.errors import StagewatchError
+
+_MARK = re.compile(r"\.attempt-(\d+)")
+_ATTEMPT = re.compile(r"attempt-\d+")
+_OWN_FOLDER = re.compile(r"attempt-\d+|script|code-[\w.-]+")
+SHARE_IT = (
+    "keep checkpoints on a file system that all workers mount at the same path "
+    "(trainer.checkpoint.dir, or the workers' --checkpoint-dir)"
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.script = path / "script"
+
+    def attempt(self, number: int) -> Path:
+        return self.path / f"attempt-{number}"
+
+    def code(self, sha256: str) -> Path:
+        return self.path / f"code-{sha256[:12]}"
+
+    def mark_of(self, attempt: int) -> Path:
+        return self.path / f".attempt-{attempt}"
+
+    def mark(self, attempt: int) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.mark_of(attempt).touch()
+
+    def newest_attempt(self) -> int:
+        """The newest that this node sees marked, or 0."""
+        try:
+            names = os.listdir(self.path)
+        except OSError:
+            return 0
+        return max((int(found[1]) for name in names if (found := _MARK.fullmatch(name))), default=0)
+
+    def script_has_saved(self) -> bool:
+        try:
+            return bool(os.listdir(self.script))
+        except OSError:
+            return False
+
+
+def prune(path: Path) -> None:
+    """Delete a checkpoint, an attempt's folder or a run's, and refuse anything else."""
+    if not os.path.lexists(path):
+        return
+    if path.is_absolute() and ".." not in path.parts and _is_real_folder(path):
+        if _is_attempt_folder(path) or _is_attempt_folder(path.parent):
+            shutil.rmtree(path)
+            return
+        if RunFolder(path).newest_attempt():
+            _prune_run(path)
+            return
+    raise StagewatchError("it is not a checkpoint folder that a worker made")
+
+
+def _prune_run(path: Path) -> None:
+    """What others have put there stays. The marks go last, so that a retry is not refused."""
+    entries = list(path.iterdir())
+    for entry in entries:
+        if _OWN_FOLDER.fullmatch(entry.name) and _is_real_folder(entry):
+            shutil.rmtree(entry)
+    for entry in entries:
+        if _MARK.fullmatch(entry.name):
+            entry.unlink(missing_ok=True)
+    with suppress(OSError):
+        path.rmdir()
+
+
+def _is_attempt_folder(path: Path) -> bool:
+    marked = bool(_ATTEMPT.fullmatch(path.name)) and (path.parent / f".{path.name}").is_file()
+    return marked and _is_real_folder(path)
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()

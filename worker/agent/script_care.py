@@ -1,0 +1,59 @@
+"""What a script needs from the agent that the built-in trainer sees to itself."""
+
+from pathlib import Path
+
+from stagewatch.protocol.job import Notice, Outcome
+from stagewatch.protocol.worker import Lease
+
+from .job import Job
+from .run_folder import RunFolder
+
+GRACE_SECONDS = 30
+"""From SIGTERM to SIGKILL, as under torchrun and Slurm."""
+LOOK_SECONDS = 2
+"""How often the run's folder is looked at; it is usually on a network file system."""
+
+
+class ScriptCare:
+    def __init__(self, lease: Lease, job: Job) -> None:
+        self._attempt = lease.attempt
+        self._job = job
+        self._folder = RunFolder(Path(lease.run_dir))
+        self._used = bool(lease.resume_from) or lease.node_rank > 0
+        self._terminated: float | None = None
+        self._next_look = 0.0
+        self._superseded = False
+
+    def look(self, now: float, *, last: bool = False) -> list[Notice]:
+        """Look at the run's folder. Once it holds something, no attempt may start without it."""
+        if now < self._next_look and not last:
+            return []
+        self._next_look = now + LOOK_SECONDS
+        self._superseded = self._folder.newest_attempt() > self._attempt
+        if self._used or not self._folder.script_has_saved():
+            return []
+        self._used = True
+        path = str(self._folder.script)
+        message = f"The script keeps checkpoints in {path}."
+        return [
+            Notice(
+                kind="checkpoint_folder_used", level="info", message=message, data={"path": path}
+            )
+        ]
+
+    def must_end(self, now: float) -> bool:
+        """All attempts share one folder, so one that was cut off must not outlive its successor."""
+        overdue = self._terminated is not None and now > self._terminated + GRACE_SECONDS
+        return self._superseded or overdue
+
+    def insist_on_stop(self, now: float) -> None:
+        """A script that never asks `should_stop` learns of a stop in the usual way."""
+        if self._terminated is None and not self._job.folder.listening.exists():
+            self._terminated = now
+            self._job.terminate_ranks()
+
+    def outcome(self, *, succeeded: bool) -> Outcome | None:
+        told = self._job.folder.stopping.exists()
+        if self._terminated is not None or (told and succeeded):
+            return Outcome(result="stopped")
+        return Outcome(result="completed") if succeeded else None

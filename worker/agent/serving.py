@@ -1,0 +1,75 @@
+"""Sets a worker up from its options and surroundings, and runs its agent."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from stagewatch.errors import StagewatchError
+from stagewatch.settings import Settings
+
+from ..watchdog.ptrace import ptrace_problem
+from .agent import Agent
+from .claims import Claims
+from .link import Link
+from .network import own_address, resolve
+from .node import Node
+from .slots import installed_gpus, take_slots, visible_gpus
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    *,
+    name: str | None,
+    slots: int | None,
+    address: str | None,
+    checkpoint_root: Path | None,
+    only_run: str | None,
+) -> None:
+    if not sys.platform.startswith("linux"):
+        raise StagewatchError(f"a worker needs Linux, and this is {sys.platform}")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    settings = Settings()
+    link = Link(settings)
+    host = socket.gethostname()
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [] if selection in ("", "-1") else visible_gpus(installed_gpus(), selection)
+    with Claims() as claims:
+        if name:
+            folder = claims.name(name, settings.home)
+        else:
+            stem = f"{host}-{only_run}" if only_run else host
+            name, folder = claims.free_name(stem, settings.home)
+        node = Node(
+            name=name,
+            host=host,
+            address=resolve(address) if address else own_address(link.url.host),
+            slots=take_slots(slots, gpus, claims.on_host),
+            checkpoint_root=(checkpoint_root or settings.home / "checkpoints").absolute(),
+            cache_dir=settings.home / "cache",
+            environment=dict(os.environ),
+            only_run=only_run,
+        )
+        if problem := ptrace_problem():
+            log.warning("%s", problem)
+        agent = Agent(node, link, folder / "spool")
+        _leave_on_signals(agent)
+        agent.run()
+
+
+def _leave_on_signals(agent: Agent) -> None:
+    def on_signal(number: int, _frame: object) -> None:
+        # Slurm may send SIGTERM twice, as a warning and at the limit; only Ctrl-C is impatience.
+        # The thread is there because the code that was interrupted may hold the locks it needs.
+        insist = number == signal.SIGINT
+        threading.Thread(target=agent.leave, kwargs={"insist": insist}).start()
+
+    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGINT, on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, on_signal)
