@@ -48,7 +48,8 @@ def local_cluster(
         url = settings.url_file.read_text().strip()
         client = stack.enter_context(Client(url, settings.find_token()))
         started = datetime.now(UTC)
-        arguments = ["worker"] if slots is None else ["worker", "--slots", str(slots)]
+        arguments = ["worker", "--address", "127.0.0.1"]
+        arguments += [] if slots is None else ["--slots", str(slots)]
         worker = stack.enter_context(_child(arguments, {**environment, "STAGEWATCH_URL": url}, log))
         cluster = LocalCluster(client, {"server": server, "worker": worker})
         while not _has_a_worker_since(client, started):

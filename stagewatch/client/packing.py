@@ -46,8 +46,9 @@ def project_files(folder: Path) -> list[Path]:
             raise StagewatchError(
                 f"{folder} holds more than {MAX_CODE_BYTES // 2**20} MB or {MAX_CODE_FILES:,} "
                 f"files, the limits for uploaded code (the largest so far is "
-                f"{largest.relative_to(folder)}, {largest.stat().st_size / 2**20:.1f} MB). List data "
-                "and outputs in .gitignore, or pass --no-upload if the workers see this folder."
+                f"{largest.relative_to(folder)}, {largest.stat().st_size / 2**20:.1f} MB). "
+                "List data and outputs in .gitignore, or pass --no-upload if the workers see "
+                "this folder."
             )
     return files
 

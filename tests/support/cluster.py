@@ -54,7 +54,7 @@ class Cluster:
 
     def start_worker(self, name="w1", slots=4, arguments=(), **settings):
         """Start a worker and return its Popen. Pass `url=` or `home=` to give it its own."""
-        command = ["worker", "--name", name, "--slots", str(slots), *arguments]
+        command = ["worker", "--name", name, "--slots", slots, "--address", "127.0.0.1", *arguments]
         self.workers[name] = self._start(name, command, variables(**settings))
         return self.workers[name]
 

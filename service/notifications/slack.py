@@ -1,0 +1,60 @@
+"""A notification as a message for a Slack incoming webhook."""
+
+import html
+from typing import Any
+
+from stagewatch.protocol.webhooks import Notification
+from stagewatch.report.model import Report
+
+# Slack refuses a whole message whose header or section is longer.
+HEADER_LENGTH = 150
+SECTION_LENGTH = 3000
+SHOWN_CULPRITS = 3
+
+HEADLINES = {
+    "hang_suspected": "may have hung",
+    "hang_confirmed": "hung",
+    "hang_recovered": "is making progress again",
+    "loss_spike": "had a loss spike",
+    "checkpoint_damaged": "has a damaged checkpoint",
+    "quarantine": "put a host in quarantine",
+    "paused": "is paused",
+    "cancelled": "was cancelled",
+    "failed": "failed",
+    "succeeded": "finished",
+}
+
+
+def message(notification: Notification) -> dict[str, Any]:
+    """Users' text goes into `plain_text` blocks, where it can neither link nor mention."""
+    run, report = notification.data.run, notification.data.report
+    headline = f"{run.name} {HEADLINES[notification.type]}" if run else "Stagewatch"
+    paragraphs = [notification.data.message, *(_details(report) if report else [])]
+    blocks = [_block("header", headline, HEADER_LENGTH)]
+    blocks += [_block("section", text, SECTION_LENGTH) for text in paragraphs if text]
+    if run and run.url:
+        link = {"type": "mrkdwn", "text": f"<{_escaped(run.url)}|Open the run>"}
+        blocks.append({"type": "section", "text": link})
+    preview = _cut(f"{headline}: {notification.data.message}", SECTION_LENGTH)
+    return {"text": _escaped(preview), "mrkdwn": False, "blocks": blocks}
+
+
+def _details(report: Report) -> list[str]:
+    places = [
+        f"Rank {culprit.rank} on {culprit.host}: {culprit.location}\n{culprit.source or ''}".strip()
+        for culprit in report.culprits[:SHOWN_CULPRITS]
+        if culprit.location
+    ]
+    return [*places, report.advice]
+
+
+def _block(kind: str, text: str, limit: int) -> dict[str, Any]:
+    return {"type": kind, "text": {"type": "plain_text", "text": _cut(text, limit), "emoji": False}}
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def _escaped(text: str) -> str:
+    return html.escape(text, quote=False)
