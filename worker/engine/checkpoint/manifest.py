@@ -1,0 +1,85 @@
+"""The JSON file that describes a checkpoint, and the checks that it allows."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from stagewatch.config.spec import TrainerSpec
+from stagewatch.errors import StagewatchError
+
+from ..loss_scale import LossScale
+
+MANIFEST_FILE = "manifest.json"
+VERSION = 1
+
+
+class DamagedCheckpointError(StagewatchError):
+    """The checkpoint is not as it was written; an older one may still be good."""
+
+
+class StateFile(BaseModel):
+    name: str
+    size: int
+    sha256: str
+    parameters: list[str]
+    """The parameters of which it holds pieces, so that a rank opens only the files it needs."""
+
+
+class Manifest(BaseModel):
+    """Unknown keys are ignored, and a key that a checkpoint may lack has its default here."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    version: int = VERSION
+    trainer: TrainerSpec
+    """With every dimension of the model filled in."""
+    step: int
+    samples: int
+    tokens: int
+    updates: int | None = None
+    """Adam's count: the steps that fp16 did not skip. Default: `step`."""
+    loss_scale: LossScale | None = None
+    """Default: the spec's initial scale."""
+    shapes: dict[str, tuple[int, ...]]
+    files: list[StateFile]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        data = json.loads((folder / MANIFEST_FILE).read_bytes())
+    except OSError as error:
+        raise DamagedCheckpointError(f"{MANIFEST_FILE} cannot be read: {error.strerror}") from error
+    except ValueError as error:
+        raise DamagedCheckpointError(f"{MANIFEST_FILE} is not JSON: {error}") from error
+    version = data.get("version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise StagewatchError(
+            f"the checkpoint {folder} has format version {version}, and this Stagewatch reads "
+            f"up to {VERSION}; upgrade Stagewatch on this machine"
+        )
+    try:
+        return Manifest.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise DamagedCheckpointError(
+            f"{MANIFEST_FILE} is invalid at {where}: {first['msg']}"
+        ) from error
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify(folder: Path, file: StateFile) -> None:
+    path = folder / file.name
+    try:
+        if (size := path.stat().st_size) != file.size:
+            raise DamagedCheckpointError(f"{file.name} has {size} bytes instead of {file.size}")
+        if digest(path) != file.sha256:
+            raise DamagedCheckpointError(f"{file.name} does not match its checksum")
+    except OSError as error:
+        raise DamagedCheckpointError(f"{file.name} cannot be read: {error.strerror}") from error

@@ -1,0 +1,103 @@
+"""Loading the newest checkpoint that every rank finds whole."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch.distributed as dist
+
+from stagewatch.config.architecture import Architecture, architecture
+from stagewatch.errors import StagewatchError
+
+from ...probe.marks import progress
+from ..records import Records
+from ..topology import Topology
+from .manifest import DamagedCheckpointError, Manifest, read_manifest, verify
+from .pieces import Piece
+from .reading import read_pieces
+
+
+def restore(
+    folders: Sequence[Path],
+    pieces: Sequence[Piece],
+    arch: Architecture,
+    topology: Topology,
+    records: Records,
+) -> Manifest:
+    """Fill the pieces from the first usable folder. It is an error if there is none."""
+    damaged: dict[Path, DamagedCheckpointError] = {}
+    for folder in folders:
+        try:
+            manifest = _load(folder, pieces, arch, topology)
+        except DamagedCheckpointError as error:
+            damaged[folder] = error
+            continue
+        for path, reason in damaged.items():
+            message = (
+                f"the checkpoint {path} is damaged: {reason}; "
+                f"using the one of step {manifest.step} instead"
+            )
+            records.warn("checkpoint_damaged", message, path=str(path))
+        return manifest
+    reasons = "; ".join(f"{path}: {reason}" for path, reason in damaged.items())
+    raise StagewatchError(
+        f"no checkpoint can be loaded ({reasons}). Check that checkpoint.dir is a folder that "
+        "this worker sees, or restore it from a backup"
+    )
+
+
+def _load(
+    folder: Path, pieces: Sequence[Piece], arch: Architecture, topology: Topology
+) -> Manifest:
+    _require_same_view(folder, topology)
+    _on_all_ranks(lambda: _verify_share(folder, topology), topology)
+    manifest = read_manifest(folder)
+    _require_same_model(folder, architecture(manifest.trainer.model), arch)
+    _on_all_ranks(lambda: read_pieces(folder, manifest, pieces), topology)
+    return manifest
+
+
+def _gather(value: object, topology: Topology) -> list[object]:
+    values: list[object] = [None] * topology.checkpoints.size()
+    dist.all_gather_object(values, value, group=topology.checkpoints)
+    return values
+
+
+def _on_all_ranks(work: Callable[[], None], topology: Topology) -> None:
+    """Damage that one rank finds is raised on all, so that they move on together."""
+    problem = None
+    try:
+        work()
+    except DamagedCheckpointError as error:
+        problem = str(error)
+    if found := next(filter(None, _gather(problem, topology)), None):
+        raise DamagedCheckpointError(found)
+
+
+def _require_same_view(folder: Path, topology: Topology) -> None:
+    """A folder that only some machines see is not damaged, and must not be passed over."""
+    sees = _gather(folder.is_dir(), topology)
+    if any(sees) and not all(sees):
+        raise StagewatchError(
+            f"rank {sees.index(False)} cannot see the checkpoint {folder}, though rank "
+            f"{sees.index(True)} can; put checkpoint.dir on a file system that all workers share"
+        )
+
+
+def _verify_share(folder: Path, topology: Topology) -> None:
+    for file in read_manifest(folder).files[topology.rank :: topology.checkpoints.size()]:
+        verify(folder, file)
+        progress()
+
+
+def _require_same_model(folder: Path, saved: Architecture, wanted: Architecture) -> None:
+    free = {"seq_len", "norm_eps", "rope_theta"}
+    if wanted.family == "llama":
+        free.add("max_positions")
+    now = asdict(wanted)
+    for field, value in asdict(saved).items():
+        if field not in free and now[field] != value:
+            raise StagewatchError(
+                f"model.{field} is {now[field]}, but the checkpoint {folder} was trained with "
+                f"{value}; set model.{field} to {value}"
+            )

@@ -1,0 +1,44 @@
+"""The rank's device: its GPU where the machine has any, else the CPU."""
+
+import os
+import resource
+
+import torch
+
+from stagewatch.errors import StagewatchError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def claim_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    ranks, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if ranks > gpus:
+        raise StagewatchError(
+            f"{ranks} ranks were started on a machine where the run sees {gpus} GPU(s), and NCCL "
+            "needs one for each; give the worker no more slots than it has GPUs"
+        )
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    return device
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return DTYPES[precision]
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that dropout and fused attention draw from."""
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes of tensors on a GPU; on the CPU, of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,170 @@
+"""An attempt, from its first weights to its last checkpoint."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from stagewatch.config.progress import Step, finished, next_step, totals
+from stagewatch.errors import StagewatchError
+from stagewatch.protocol.job import Outcome, Started, TrainerJob
+
+from ..probe.marks import mark
+from .checkpoint.restoring import restore
+from .checkpoint.writing import CheckpointWriter
+from .data.corpus import Corpus
+from .devices import peak_memory
+from .records import Records
+from .stopping import StopRequests
+from .topology import join
+from .trainer import DivergedError, StepResult, Trainer
+
+
+class Agreement(NamedTuple):
+    """What all ranks know at a step's end: the largest of each rank's own values."""
+
+    stop_asked: int
+    out_of_time: int
+    memory_bytes: int
+
+
+def run_job(job: TrainerJob, corpus: Corpus, records: Records, requests: StopRequests) -> None:
+    with join(job.trainer.parallel) as topology:
+        trainer = Trainer(job.trainer, corpus, topology)
+        writer = CheckpointWriter(Path(job.checkpoint_dir), topology, records)
+        Attempt(trainer, writer, records, requests).run(job)
+
+
+class Attempt:
+    def __init__(
+        self, trainer: Trainer, writer: CheckpointWriter, records: Records, requests: StopRequests
+    ) -> None:
+        self._trainer, self._writer = trainer, writer
+        self._records, self._requests = records, requests
+        self._spec = trainer.spec
+        self._last_shape: tuple[int, int, int] | None = None
+
+    def run(self, job: TrainerJob) -> None:
+        self._load(job)
+        try:
+            outcome = self._train()
+        except DivergedError:
+            self._writer.wait()  # the last good state may still be on its way to the disk
+            raise
+        mark(phase="save")
+        problem = self._writer.wait()
+        if problem and outcome.result == "completed":
+            raise StagewatchError(
+                f"training reached its end at step {self._trainer.done.step}, but the result was "
+                f"not saved: {problem}. Make room, then resume from the last checkpoint"
+            )
+        self._records.announce(outcome, outcome.message)
+
+    def _load(self, job: TrainerJob) -> None:
+        trainer, records = self._trainer, self._records
+        mark(phase="load", stage=trainer.topology.pipeline.rank)
+        if job.resume_from:
+            folders = [Path(folder) for folder in job.resume_from]
+            pieces = trainer.pieces_to_load(job.weights_only)
+            manifest = restore(folders, pieces, trainer.arch, trainer.topology, records)
+            trainer.resume(manifest, job.weights_only)
+        else:
+            trainer.initialise()
+        end = totals(self._spec, trainer.done)
+        records.announce(
+            Started(step=trainer.done.step, total_steps=end.step if end else None),
+            f"starting at step {trainer.done.step + 1} on {self._spec.parallel.ranks} "
+            f"{trainer.topology.device.type} rank(s) in {str(trainer.dtype).removeprefix('torch.')}",
+        )
+        if self._spec.validation.every and not trainer.corpus.validation_size:
+            records.warn(
+                "no_validation",
+                "the validation split holds no whole sample, so there will be no val_loss; "
+                "give it a larger share in data.split, or set validation.every to 0",
+            )
+
+    def _train(self) -> Outcome:
+        trainer, spec = self._trainer, self._spec
+        while not finished(spec, trainer.done):
+            step = next_step(spec, trainer.done)
+            self._mark(step)
+            began = time.perf_counter()
+            result = trainer.train(step)
+            agreed = self._agree()
+            self._report(step, result, time.perf_counter() - began, agreed.memory_bytes)
+
+            last = finished(spec, trainer.done)
+            early = None if last else self._early_outcome(agreed)
+            if spec.validation.every and (last or step.number % spec.validation.every == 0):
+                self._validate()
+            if last or early or self._checkpoint_is_due(step.number):
+                mark(phase="save")
+                self._writer.save(*trainer.state())
+            if early:
+                return early
+        return Outcome(result="completed", message=f"finished at step {trainer.done.step}")
+
+    def _mark(self, step: Step) -> None:
+        """A new shape may take far longer than the steps before it, and the watchdog must know."""
+        shape = step.seq_len, step.folds, step.microbatches
+        if shape == self._last_shape:
+            phase = "train"
+        else:
+            phase = "compile" if self._spec.model.compile else "new_shape"
+        self._last_shape = shape
+        mark(step=step.number, phase=phase)
+
+    def _agree(self) -> Agreement:
+        device = self._trainer.topology.device
+        own = Agreement(self._requests.asked(), self._requests.out_of_time(), peak_memory(device))
+        values = torch.tensor(own, device=device)
+        dist.all_reduce(values, op=dist.ReduceOp.MAX)
+        return Agreement(*values.tolist())
+
+    def _early_outcome(self, agreed: Agreement) -> Outcome | None:
+        step = self._trainer.done.step
+        if agreed.stop_asked:
+            return Outcome(result="stopped", message=f"stopped on request at step {step}")
+        if agreed.out_of_time:
+            message = f"reached stop.minutes ({self._spec.stop.minutes:g}) at step {step}"
+            return Outcome(result="time_limit", message=message)
+        return None
+
+    def _checkpoint_is_due(self, step: int) -> bool:
+        periods = self._spec.checkpoint.every, self._spec.checkpoint.keep_every
+        return any(period and step % period == 0 for period in periods)
+
+    def _validate(self) -> None:
+        if self._trainer.corpus.validation_size:
+            mark(phase="validation")
+            step, loss = self._trainer.done.step, self._trainer.validate()
+            self._records.metrics(step, {"val_loss": loss}, f"step {step}  val_loss {loss:.4f}")
+
+    def _report(self, step: Step, result: StepResult, seconds: float, memory: int) -> None:
+        trainer = self._trainer
+        values = {
+            "loss": result.loss,
+            "lr": step.lr,
+            "seq_len": step.seq_len,
+            "batch_size": step.batch_size,
+            "samples": trainer.done.samples,
+            "tokens": trainer.done.tokens,
+            "step_seconds": seconds,
+            "tokens_per_second": step.tokens / seconds,
+            "memory_bytes": memory,
+        }
+        if result.grad_norm is not None:
+            values["grad_norm"] = result.grad_norm
+        if trainer.loss_scale:
+            values["loss_scale"] = trainer.loss_scale.value
+            values["skipped_steps"] = trainer.loss_scale.skipped
+        norm = (
+            "overflow, skipped" if result.grad_norm is None else f"grad_norm {result.grad_norm:.3f}"
+        )
+        line = (
+            f"step {step.number}  loss {result.loss:.4f}  {norm}  lr {step.lr:.2e}  "
+            f"length {step.seq_len}  batch {step.batch_size}  {step.tokens / seconds:,.0f} tokens/s"
+        )
+        self._records.metrics(step.number, values, line)

@@ -1,0 +1,67 @@
+"""A rank's life: read the job, find the data, train, and say why it ended."""
+
+import gc
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stagewatch.config.hub import complete
+from stagewatch.errors import StagewatchError
+from stagewatch.protocol.job import JOB_DIR_VARIABLE, JOB_FILE, STOP_FILE, Outcome, TrainerJob
+
+from ..probe.marks import mark
+from .data.corpus import open_corpus
+from .records import Records
+from .stopping import StopRequests
+
+
+def main() -> int:
+    """Returns the exit status. A crash is left to propagate, so that its traceback is seen."""
+    folder = Path(os.environ[JOB_DIR_VARIABLE])
+    _log_to_stdout()
+    with Records(folder, int(os.environ["RANK"])) as records:
+        try:
+            _run(folder, records)
+        except StagewatchError as error:
+            records.write(Outcome(result="failed", message=str(error)))
+            print(error, file=sys.stderr)
+            return 1
+    return 0
+
+
+def _run(folder: Path, records: Records) -> None:
+    started = time.monotonic()
+    job = TrainerJob.model_validate_json((folder / JOB_FILE).read_bytes())
+    mark(phase="data")
+    job.trainer = complete(job.trainer)
+    corpus = open_corpus(job.trainer, Path(job.cache_dir))
+
+    # Torch comes after the data, so that a wrong path is reported in a second.
+    mark(phase="startup")
+    with _long_lived_allocations():
+        from .loop import run_job
+
+    requests = StopRequests(folder / STOP_FILE, job.trainer.stop.minutes, started)
+    run_job(job, corpus, records, requests)
+
+
+@contextmanager
+def _long_lived_allocations() -> Iterator[None]:
+    """Keep the collector off the million objects of torch's import, now and in later pauses."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _log_to_stdout() -> None:
+    logger = logging.getLogger(__package__)
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,100 @@
+"""A rank's place in the layout, and its process groups."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from stagewatch.config.layout import coordinates
+from stagewatch.config.spec import ParallelSpec
+from stagewatch.errors import StagewatchError
+
+from .devices import claim_device
+
+AXES = ("pipeline", "data", "sequence", "tensor")
+
+TIMEOUT = timedelta(days=7)
+"""Ending a stuck job is the watchdog's decision. A timeout would come first and blame a victim."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one along some axes of the layout only."""
+
+    group: dist.ProcessGroup
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Topology:
+    device: torch.device
+    rank: int
+    pipeline: Axis
+    data: Axis
+    sequence: Axis
+    tensor: Axis
+    replicas: Axis
+    """Sequence x data: the ranks with the same weights, over which ZeRO partitions."""
+    model: Axis
+    """Pipeline x tensor: the ranks that hold one whole model between them."""
+    ends: dist.ProcessGroup | None
+    """The first and last rank of a pipeline, on those two."""
+    checkpoints: dist.ProcessGroup
+    """All ranks, on gloo, for the thread that saves: it must not share a group with training."""
+
+
+@contextmanager
+def join(parallel: ParallelSpec) -> Iterator[Topology]:
+    """Meet the other ranks. After an error the groups stay, since leaving them can block."""
+    device = claim_device()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+    if dist.get_world_size() != parallel.ranks:
+        raise StagewatchError(
+            f"the layout needs {parallel.ranks} ranks, but {dist.get_world_size()} were started"
+        )
+    yield Topology(
+        device=device,
+        rank=dist.get_rank(),
+        pipeline=_axis(parallel, "pipeline"),
+        data=_axis(parallel, "data"),
+        sequence=_axis(parallel, "sequence"),
+        tensor=_axis(parallel, "tensor"),
+        replicas=_axis(parallel, "sequence", "data"),
+        model=_axis(parallel, "pipeline", "tensor"),
+        ends=_ends(parallel),
+        checkpoints=dist.new_group(backend="gloo", timeout=TIMEOUT, group_desc="checkpoints"),
+    )
+    dist.destroy_process_group()
+
+
+def _lines(parallel: ParallelSpec, *varying: str) -> list[list[int]]:
+    """All ranks, in groups within which only the `varying` coordinates differ."""
+    lines = defaultdict(list)
+    for rank in range(parallel.ranks):
+        place = coordinates(parallel, rank)
+        lines[tuple(getattr(place, axis) for axis in AXES if axis not in varying)].append(rank)
+    return list(lines.values())
+
+
+def _own_group(lines: list[list[int]], name: str) -> dist.ProcessGroup | None:
+    group: dist.ProcessGroup | None
+    group, _ = dist.new_subgroups_by_enumeration(lines, timeout=TIMEOUT, group_desc=name)
+    return group
+
+
+def _axis(parallel: ParallelSpec, *varying: str) -> Axis:
+    group = _own_group(_lines(parallel, *varying), "_".join(varying))
+    assert group is not None
+    return Axis(group, group.rank(), group.size())
+
+
+def _ends(parallel: ParallelSpec) -> dist.ProcessGroup | None:
+    if parallel.pipeline == 1:
+        return None
+    ends = [[line[0], line[-1]] for line in _lines(parallel, "pipeline")]
+    return _own_group(ends, "tied_embeddings")
