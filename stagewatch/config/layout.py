@@ -29,11 +29,7 @@ def coordinates(parallel: ParallelSpec, rank: int) -> Coordinates:
 
 def stage_layers(arch: Architecture, stages: int) -> list[range]:
     """The layers of each stage, at least one, such that the slowest stage is as quick as can be."""
-    layer = layer_parameters(arch).total + arch.seq_len * arch.hidden
-    head = arch.vocab_size * arch.hidden
-    costs = [layer] * stages
-    costs[0] += head * min(_EMBEDDING_TOKENS, arch.seq_len) // arch.seq_len
-    costs[-1] += head
+    layer, costs = _layer_cost(arch), stage_costs(arch, [1] * stages)
     # Among equals a later stage takes the layer: it keeps fewer microbatches' activations.
     cheapest = sorted((cost, -stage) for stage, cost in enumerate(costs))
     counts = [1] * stages
@@ -42,6 +38,28 @@ def stage_layers(arch: Architecture, stages: int) -> list[range]:
         counts[-key] += 1
         heapq.heapreplace(cheapest, (cost + layer, key))
     return [range(first, end) for first, end in pairwise(accumulate(counts, initial=0))]
+
+
+def stage_costs(arch: Architecture, layers: list[int]) -> list[int]:
+    """Multiplications for a token in each stage's forward pass, given its number of layers."""
+    head = arch.vocab_size * arch.hidden
+    costs = [count * _layer_cost(arch) for count in layers]
+    costs[0] += head * min(_EMBEDDING_TOKENS, arch.seq_len) // arch.seq_len
+    costs[-1] += head
+    return costs
+
+
+def _layer_cost(arch: Architecture) -> int:
+    return layer_parameters(arch).total + arch.seq_len * arch.hidden
+
+
+def bubble(parallel: ParallelSpec, microbatches: int) -> float:
+    """The share of a step that a rank idles, with equal stages and instant transfers."""
+    # Zero-bubble fills two thirds of the wait with weight gradients.
+    wait = (parallel.pipeline - 1) / parallel.stages_per_rank
+    wait /= 3 if parallel.schedule_name == "zero_bubble" else 1
+    idle = wait * len(rounds(parallel, microbatches))
+    return idle / (idle + microbatches)
 
 
 def rounds(parallel: ParallelSpec, microbatches: int) -> list[int]:

@@ -105,7 +105,7 @@ def _unsupported(theirs: ModelSpec, config: dict[str, Any]) -> Iterator[Problem]
             yield Problem(
                 _FIELD,
                 f"its {key} is {shown(config[key])}, but the trainer's {theirs.family} has "
-                f"{values[0] or 'none'}, so the weights would compute something else; use another model",
+                f"{values[0] or 'none'} and would compute something else; use another model",
             )
 
 

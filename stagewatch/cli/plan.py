@@ -1,0 +1,33 @@
+"""`stagewatch plan` and `stagewatch schema`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def plan(
+    file: Annotated[Path, typer.Argument(help="A run spec, in YAML or JSON.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the file."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Check and size a run, with no server and no torch."""
+    from stagewatch.config.check import parse_spec
+    from stagewatch.config.load import load_spec
+    from stagewatch.config.plan import plan as make_plan
+    from stagewatch.config.plan_text import render_plan
+
+    spec = parse_spec(load_spec(file, overrides or ()))
+    result = make_plan(spec, download=True)
+    typer.echo(result.model_dump_json(indent=2) if as_json else render_plan(spec, result))
+
+
+def schema() -> None:
+    """Print the run spec's JSON Schema, for editors."""
+    from stagewatch.config.schema import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,115 @@
+"""Warnings about a run that will work, but probably not as its author hopes."""
+
+from collections.abc import Iterator
+
+from .architecture import Architecture
+from .curriculum import length_changes
+from .layout import bubble, round_size, stage_costs, stage_layers
+from .pace import Counters, Pace
+from .progress import decay_range, totals
+from .spec import CurriculumSpec, TrainerSpec
+
+LARGE_BUBBLE = 0.25
+LARGE_IMBALANCE = 1.25
+RANKS_IN_A_NODE = 8
+
+
+def schedule_warnings(trainer: TrainerSpec) -> Iterator[str]:
+    pace, end = Pace.of(trainer), totals(trainer)
+    if pace.curriculum:
+        yield from _curriculum_warnings(trainer, pace.curriculum, end)
+    changes = length_changes(pace.curriculum) if pace.curriculum else ()
+    lengths = {pace.seq_len, *(length for _, length in changes)}
+    if odd := sorted(length for length in lengths if length % 8):
+        yield (
+            f"Some lengths are no multiple of 8 ({', '.join(map(str, odd[:4]))}"
+            f"{', ...' * (len(odd) > 4)}), which slows tensor cores; choose model.seq_len and "
+            "the curriculum's lengths in multiples of 8."
+        )
+    if end and pace.rampup and end.samples < pace.rampup.samples:
+        yield (
+            f"The run ends after {end.samples:,} samples, before the batch ramp-up does; "
+            "lower batch.rampup.samples."
+        )
+    yield from _rate_warnings(trainer, end)
+
+
+def _curriculum_warnings(
+    trainer: TrainerSpec, curriculum: CurriculumSpec, end: Counters | None
+) -> Iterator[str]:
+    optimizer, truncates = trainer.optimizer, curriculum.mode == "truncate"
+    if trainer.batch.rampup:
+        yield (
+            "A curriculum together with batch ramp-up makes the first steps doubly small and "
+            "noisy, and a curriculum alone steadies a large batch; remove batch.rampup."
+        )
+    if truncates and optimizer.decay != "constant" and optimizer.unit != "tokens":
+        yield (
+            f"LR decay by {optimizer.unit} under a curriculum runs ahead of the tokens, because "
+            "early samples are short; set optimizer.unit to tokens."
+        )
+    *_, (last_change, final) = length_changes(curriculum)
+    if end and end.step < last_change:
+        yield (
+            f"The run ends at step {end.step:,}, before the curriculum reaches {final} at step "
+            f"{last_change:,}; shorten the curriculum."
+        )
+    elif trainer.model.seq_len and final < trainer.model.seq_len:
+        yield (
+            f"The curriculum ends at {final}, so the model never trains at model.seq_len, "
+            f"{trainer.model.seq_len}, at which it is validated."
+        )
+
+
+def _rate_warnings(trainer: TrainerSpec, end: Counters | None) -> Iterator[str]:
+    optimizer = trainer.optimizer
+    if optimizer.decay == "constant" and (optimizer.min_lr or optimizer.decay_over):
+        yield (
+            "optimizer.min_lr and optimizer.decay_over do nothing while optimizer.decay is "
+            "constant; set it to cosine or linear."
+        )
+    if not end:
+        return
+    unit = optimizer.warmup_unit or optimizer.unit
+    if optimizer.warmup >= end.count(unit):
+        yield (
+            f"The warm-up of {optimizer.warmup:,} {unit} outlasts the run, so the rate never "
+            "reaches optimizer.lr; shorten it."
+        )
+    elif optimizer.decay != "constant" and not optimizer.min_lr:
+        _, last = decay_range(trainer)
+        if last < 0.99 * end.count(optimizer.unit):
+            yield (
+                f"The rate is 0 from {last:,} {optimizer.unit} on, so the rest of the run learns "
+                "nothing; raise optimizer.min_lr or optimizer.decay_over."
+            )
+
+
+def layout_warnings(trainer: TrainerSpec, microbatches: int) -> Iterator[str]:
+    parallel = trainer.parallel
+    if parallel.pipeline == 1 and parallel.schedule not in (None, "none"):
+        yield f"At pipeline 1, the {parallel.schedule} schedule is plain gradient accumulation."
+    if (idle := bubble(parallel, microbatches)) > LARGE_BUBBLE:
+        in_rounds = microbatches > round_size(parallel)
+        mend = "raise parallel.round_size" if in_rounds else "use more microbatches"
+        yield f"Ranks idle in the pipeline bubble for {idle:.0%} of each step; {mend}."
+    if (group := parallel.tensor * parallel.sequence) > RANKS_IN_A_NODE:
+        yield (
+            f"Tensor and sequence groups stay inside a node, so each worker needs {group} slots; "
+            "on smaller nodes, use more pipeline stages instead."
+        )
+    if parallel.zero > 1 and parallel.sequence * parallel.data == 1:
+        yield f"ZeRO-{parallel.zero} saves nothing with one data rank; set parallel.zero to 1."
+    if trainer.precision == "fp16":
+        yield "fp16 overflows far more easily than bf16; use bf16 where the GPUs have it."
+
+
+def balance_warnings(trainer: TrainerSpec, arch: Architecture) -> Iterator[str]:
+    size = trainer.parallel.pipeline
+    costs = stage_costs(arch, [len(stage) for stage in stage_layers(arch, trainer.parallel.stages)])
+    by_rank = [sum(costs[rank::size]) for rank in range(size)]
+    if (ratio := max(by_rank) * size / sum(by_rank)) > LARGE_IMBALANCE:
+        yield (
+            f"Pipeline rank {by_rank.index(max(by_rank))} has {ratio:.1f} times the average "
+            "work, and the others wait for it; use fewer stages."
+        )

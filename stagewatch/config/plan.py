@@ -1,0 +1,135 @@
+"""Sizes a run before any GPU is spent. It reads no data, and needs no torch."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .advice import balance_warnings, layout_warnings, schedule_warnings
+from .architecture import architecture, parameter_count
+from .curriculum import length_at
+from .defaults import with_defaults
+from .hub import UnavailableError, complete, with_config
+from .layout import bubble, stage_layers
+from .memory import STATE_BYTES, Memory, estimate_memory
+from .pace import Counters, Pace, counters_at
+from .progress import next_step, totals
+from .spec import CurriculumSpec, RunSpec, Schedule, StopSpec, TrainerSpec
+
+CURVE_POINTS = 200
+_OPEN_ENDED_STEPS = 1000
+
+
+class Curves(BaseModel):
+    """Values at the same steps: every step of a short run, and a selection of a long one's."""
+
+    steps: list[int] = Field(default_factory=list)
+    seq_len: list[int] = Field(default_factory=list)
+    batch_size: list[int] = Field(default_factory=list)
+    lr: list[float] = Field(default_factory=list)
+
+
+class Plan(BaseModel):
+    """What cannot be known is null or empty: for a script, all but `ranks`."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    parameters: int | None = None
+    ranks: int
+    steps: int | None = None
+    samples: int | None = None
+    tokens: int | None = None
+    schedule: Schedule | None = None
+    layers_per_stage: list[int] = Field(default_factory=list)
+    microbatches: int | None = None
+    """On each data rank, at the full batch."""
+    bubble: float | None = None
+    """The share of a step that a rank idles, at the full batch."""
+    memory: list[Memory] = Field(default_factory=list)
+    """One entry for each pipeline rank."""
+    checkpoint_bytes: int | None = None
+    curves: Curves = Curves()
+    warnings: list[str] = Field(default_factory=list)
+
+
+def plan(spec: RunSpec, *, download: bool = False) -> Plan:
+    """The spec comes from `parse_spec`. `download` allows fetching a config or a tokenizer."""
+    if spec.script:
+        return Plan(ranks=spec.script.nodes * spec.script.ranks_per_node)
+    assert spec.trainer
+    trainer, is_sized, warnings = _best_known(spec.trainer, download)
+    result = Plan(ranks=trainer.parallel.ranks, schedule=trainer.parallel.schedule_name)
+    assert trainer.batch.global_
+    microbatches = trainer.batch.global_ // (trainer.batch.micro * trainer.parallel.data)
+    result.microbatches, result.bubble = microbatches, bubble(trainer.parallel, microbatches)
+    if trainer.model.seq_len:
+        if end := totals(trainer):
+            result.steps, result.samples, result.tokens = end.step, end.samples, end.tokens
+        result.curves = _curves(trainer, end)
+        warnings += schedule_warnings(trainer)
+    warnings += layout_warnings(trainer, microbatches)
+    if is_sized:
+        arch = architecture(trainer.model)
+        result.parameters = parameter_count(arch)
+        result.layers_per_stage = [len(s) for s in stage_layers(arch, trainer.parallel.stages)]
+        result.memory = estimate_memory(trainer, arch, microbatches)
+        result.checkpoint_bytes = STATE_BYTES * result.parameters
+        warnings += balance_warnings(trainer, arch)
+    if trainer.checkpoint.init and not trainer.checkpoint.init.weights_only:
+        warnings.append("Counts start at step 0, and so include what checkpoint.init has done.")
+    result.warnings = warnings
+    return result
+
+
+def curriculum_curve(curriculum: CurriculumSpec) -> Curves:
+    """The steps and lengths of a curriculum on its own. Empty when only a run gives its `end`."""
+    if not (curriculum.end or curriculum.lengths):
+        return Curves()
+    steps = _spread(_last_change(curriculum) * 5 // 4 + 1, CURVE_POINTS)
+    return Curves(steps=steps, seq_len=[length_at(curriculum, step) for step in steps])
+
+
+def _best_known(trainer: TrainerSpec, download: bool) -> tuple[TrainerSpec, bool, list[str]]:
+    """The trainer as complete as it can be here, whether its model has a size, and why not."""
+    try:
+        return complete(trainer, download=download), True, []
+    except UnavailableError as error:
+        reason = str(error)
+    try:
+        model = with_config(trainer.model, download=False)
+    except UnavailableError:
+        return trainer, False, [f"The model's size is unknown and unchecked: {reason}."]
+    trainer = with_defaults(trainer.model_copy(update={"model": model}))
+    if model.vocab_size:
+        return trainer, True, [f"The tokenizer is not checked against the model: {reason}."]
+    return trainer, False, [f"The model's size is unknown without model.vocab_size: {reason}."]
+
+
+def _curves(trainer: TrainerSpec, end: Counters | None) -> Curves:
+    pace, optimizer = Pace.of(trainer), trainer.optimizer
+    # The ramps often fill a sliver of a long run, so they get points of their own.
+    ramps = [_last_change(pace.curriculum)] if pace.curriculum else []
+    marks = [(optimizer.warmup_unit or optimizer.unit, optimizer.warmup)]
+    marks += [("samples", pace.rampup.samples)] if pace.rampup else []
+    for unit, count in marks:
+        if count:
+            ramps.append(counters_at(pace, StopSpec(**{unit: count}), Counters()).step + 1)
+    last = end.step if end else max(_OPEN_ENDED_STEPS, 2 * max(ramps, default=0))
+    chosen = {step for ramp in ramps for step in _spread(min(ramp, last), CURVE_POINTS // 4)}
+    wanted = sorted(chosen.union(_spread(last, CURVE_POINTS)), reverse=True)
+
+    curves = Curves()
+    for span in pace.spans(StopSpec(steps=last), Counters()):
+        while wanted and wanted[-1] <= span.before.step + span.steps:
+            step = next_step(trainer, span.after(wanted.pop() - 1 - span.before.step))
+            curves.steps.append(step.number)
+            curves.seq_len.append(step.seq_len)
+            curves.batch_size.append(step.batch_size)
+            curves.lr.append(step.lr)
+    return curves
+
+
+def _last_change(curriculum: CurriculumSpec) -> int:
+    return curriculum.steps or max(curriculum.until or (), default=0) + 1
+
+
+def _spread(last: int, points: int) -> list[int]:
+    """At most `points` steps, evenly from 1 to `last`."""
+    return sorted({1 + (last - 1) * index // (points - 1) for index in range(points)})
