@@ -30,7 +30,7 @@ class Postman:
 
     def tick(self) -> None:
         """Start delivering whatever is due. It does not wait."""
-        for webhook_id in [id for id, round in self._rounds.items() if round.done()]:
+        for webhook_id in [key for key, future in self._rounds.items() if future.done()]:
             if error := self._rounds.pop(webhook_id).exception():
                 logger.error("delivery to webhook %s broke off", webhook_id, exc_info=error)
         with self._service.db.read() as tx:

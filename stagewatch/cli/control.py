@@ -8,6 +8,7 @@ import typer
 from stagewatch.config.load import parse_overrides
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import Run
+from stagewatch.slurm.controller import cancel_pending
 
 from . import display
 from .follow import follow_to_exit
@@ -28,6 +29,8 @@ def cancel(run: RunName, wait: Wait = False, as_json: AsJson = False) -> None:
     """End a run and all of its processes. Its checkpoints stay."""
     with connect() as client:
         stopping = client.cancel(run)
+        if stopping.dedicated:
+            cancel_pending(stopping.id)
         _show(client.wait(stopping) if wait else stopping, as_json)
 
 

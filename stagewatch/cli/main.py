@@ -12,6 +12,7 @@ from stagewatch.version import VERSION
 
 from .exits import ExitCode
 
+HIDDEN = "Run by Stagewatch itself"
 # Section -> name -> (where it is, under `stagewatch`; its line in the help)
 COMMANDS = {
     "Start": {
@@ -33,6 +34,7 @@ COMMANDS = {
         "prepare": ("worker.engine.commands:prepare", "Fetch and tokenize a run's inputs."),
         "schema": ("cli.plan:schema", "Print the run spec's JSON Schema, for editors."),
         "submit": ("cli.submit:submit", "Submit a run."),
+        "slurm": ("cli.slurm:slurm", "Submit a run as a Slurm job."),
     },
     "Look at runs": {
         "runs": ("cli.runs:runs", "List runs."),
@@ -55,6 +57,10 @@ COMMANDS = {
         "workers": ("cli.admin:workers", "List and drain workers."),
         "tokens": ("cli.admin:tokens", "Make, list and revoke tokens."),
         "webhooks": ("cli.admin:webhooks", "Send hang reports and other events elsewhere."),
+    },
+    HIDDEN: {
+        "slurm-job": ("cli.slurm:slurm_job", ""),
+        "slurm-ended": ("cli.slurm:slurm_ended", ""),
     },
 }
 
@@ -91,7 +97,11 @@ def build_app(words: list[str]) -> typer.Typer:
             # What follows the guarded command's first word is its own, even without `--`.
             settings = {"allow_interspersed_args": name != "watch"}
             app.command(
-                name, short_help=summary, rich_help_panel=section, context_settings=settings
+                name,
+                short_help=summary,
+                rich_help_panel=section,
+                hidden=section == HIDDEN,
+                context_settings=settings,
             )(command)
     return app
 

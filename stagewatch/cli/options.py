@@ -38,3 +38,6 @@ Changes = Annotated[
         "--set", metavar="KEY=VALUE", help="Change a key, as in trainer.optimizer.lr=1e-4."
     ),
 ]
+Upload = Annotated[
+    bool, typer.Option(help="Send the spec's folder along, if its script's path is relative.")
+]

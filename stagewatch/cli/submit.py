@@ -13,7 +13,7 @@ from stagewatch.report.wording import printable
 
 from . import display
 from .follow import follow_to_exit
-from .options import AsJson, Changes, Follow, connect
+from .options import AsJson, Changes, Follow, Upload, connect
 
 
 def submit(
@@ -22,9 +22,7 @@ def submit(
         str | None, typer.Option(help="Submit this stored config in place of a file.")
     ] = None,
     changes: Changes = None,
-    upload: Annotated[
-        bool, typer.Option(help="Send the spec's folder along, if its script's path is relative.")
-    ] = True,
+    upload: Upload = True,
     follow: Follow = False,
     as_json: AsJson = False,
 ) -> None:

@@ -1,0 +1,1 @@
+"""Runs a run as a Slurm job: one dedicated worker on each node."""

@@ -1,0 +1,137 @@
+"""The batch step: starts the workers, and requeues the job or cancels the run when they go."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from stagewatch.client import RESTING_STATES, Client
+from stagewatch.errors import ServerUnreachable, StagewatchError
+from stagewatch.protocol.views import Run
+
+from . import controller
+from .controller import SlurmJob
+from .submission import STAGEWATCH, quarantined_hosts
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 10
+LARGEST_SAVE_SHARE = 0.25
+"""Of a short time limit, no more than this is set aside for the last save."""
+
+
+class Batch:
+    def __init__(
+        self, client: Client, run_id: str, slots: int, save_seconds: int, exclude: str
+    ) -> None:
+        self._client = client
+        self._run_id = run_id
+        self._slots = slots
+        self._job_id = os.environ["SLURM_JOB_ID"]
+        self._nodes = controller.host_names(os.environ["SLURM_JOB_NODELIST"])
+        self._excluded = controller.host_names(exclude)
+        self._start = controller.read_job(self._job_id)
+        self._usable = [
+            node
+            for node in controller.nodes_of(self._start.partition)
+            if node.name not in self._excluded
+        ]
+        self._save_seconds = min(save_seconds, self._start.seconds_left * LARGEST_SAVE_SHARE)
+        self._ends_at = time.monotonic() + self._start.seconds_left
+        self._terminated = False
+        self._leaving = False
+
+    def run(self) -> int:
+        """Returns the job's exit status."""
+        before = self._look_up()
+        if before and before.state in RESTING_STATES:
+            return 0
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        workers = subprocess.Popen(self._srun())
+        next_look = 0.0
+        while workers.poll() is None and not self._terminated:
+            if not self._leaving and time.monotonic() > next_look:
+                next_look = time.monotonic() + LOOK_SECONDS
+                self._leave_if_due()
+            time.sleep(0.2)
+        # Requeueing brings a SIGTERM, which the commands that follow it must survive too.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        status = self._settle(before)
+        workers.wait()
+        return status
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated = True
+
+    def _srun(self) -> list[str]:
+        worker = [*STAGEWATCH, "worker", "--run", self._run_id, "--slots", str(self._slots)]
+        if urlsplit(self._client.url).hostname in ("127.0.0.1", "localhost"):
+            worker += ["--address", "127.0.0.1"]
+        options = ["--whole", "--cpu-bind=none", "--kill-on-bad-exit", "--wait=0", "--label"]
+        return ["srun", *options, *worker]
+
+    def _leave_if_due(self) -> None:
+        try:
+            if reason := self._reason_to_leave():
+                log.info("Saving, to be requeued: %s", reason)
+                # It reaches every process of the step. Workers take it for SIGTERM, and all
+                # others ignore it, so the ranks live to save.
+                controller.call("scancel", "--signal=URG", self._job_id)
+                self._leaving = True
+        except StagewatchError as error:
+            log.warning("%s", error)
+
+    def _reason_to_leave(self) -> str | None:
+        if self._time_is_short():
+            # The limit may have been raised since.
+            self._ends_at = time.monotonic() + controller.read_job(self._job_id).seconds_left
+            if self._time_is_short():
+                return "the time limit is near"
+        if blamed := self._quarantined() & self._nodes:
+            return f"{', '.join(sorted(blamed))} is in quarantine"
+        return None
+
+    def _time_is_short(self) -> bool:
+        return time.monotonic() + LOOK_SECONDS + self._save_seconds > self._ends_at
+
+    def _settle(self, before: Run | None) -> int:
+        run, job = self._look_up(), controller.read_job(self._job_id)
+        if run and run.state in RESTING_STATES:
+            log.info("The run is %s", run.state)
+            return int(run.state == "failed")
+        if job.restarts > self._start.restarts:
+            log.info("Slurm has requeued the job")
+        elif self._deserves_requeue(job, before, run):
+            log.info("Requeueing the job")
+            controller.call("scontrol", "requeue", self._job_id)
+        else:
+            why = "its workers could not start" if job.running else "the job was cancelled"
+            log.info("Cancelling the run: %s", why)
+            self._client.cancel(self._run_id)
+            return 1
+        # Slurm takes this only of a pending job, and holds a requeued one back for two minutes.
+        excluded = ",".join(sorted(self._excluded | self._quarantined()))
+        controller.call("scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={excluded}")
+        return 0
+
+    def _deserves_requeue(self, job: SlurmJob, before: Run | None, now: Run | None) -> bool:
+        """A requeue would bring even a cancelled job back, or repeat a broken one for ever."""
+        if job.preempted or job.seconds_left == 0:
+            return True
+        got_going = before is None or now is None or now.attempt > before.attempt
+        return job.running and (self._leaving or got_going)
+
+    def _quarantined(self) -> set[str]:
+        with suppress(ServerUnreachable):
+            hosts = quarantined_hosts(self._client)
+            return controller.to_exclude(hosts, self._usable, len(self._nodes))
+        return set()
+
+    def _look_up(self) -> Run | None:
+        """None while the server is away, which is no reason to give the run up."""
+        with suppress(ServerUnreachable):
+            return self._client.run(self._run_id)
+        return None
