@@ -9,7 +9,7 @@ from .pace import Counters, Pace
 from .progress import decay_range, totals
 from .spec import CurriculumSpec, TrainerSpec
 
-LARGE_BUBBLE = 0.25
+LARGE_BUBBLE = 1 / 3
 LARGE_IMBALANCE = 1.25
 RANKS_IN_A_NODE = 8
 

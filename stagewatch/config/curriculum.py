@@ -10,8 +10,8 @@ from .spec import CurriculumSpec
 def length_at(curriculum: CurriculumSpec, step: int) -> int:
     """The length of a step, counted from 1. The curriculum is checked, and has its `end`."""
     if curriculum.type == "discrete":
-        assert curriculum.lengths and curriculum.until is not None
-        return curriculum.lengths[bisect_left(curriculum.until, step)]
+        assert curriculum.lengths
+        return curriculum.lengths[bisect_left(curriculum.until or (), step)]
     start, end, steps, degree = _ramp(curriculum)
     # DeepSpeed's floating-point operations in DeepSpeed's order, so that both round alike.
     length: int = math.floor((step / steps) ** (1.0 / degree) * (end - start) + start)
@@ -47,6 +47,8 @@ def length_changes(curriculum: CurriculumSpec) -> Iterator[tuple[int, int]]:
 
 
 def _ramp(curriculum: CurriculumSpec) -> tuple[int, int, int, float]:
-    assert curriculum.start and curriculum.end and curriculum.steps
+    assert curriculum.start
+    assert curriculum.end
+    assert curriculum.steps
     degree = curriculum.degree if curriculum.type == "root" else 1
     return curriculum.start, curriculum.end, curriculum.steps, degree

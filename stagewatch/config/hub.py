@@ -39,14 +39,14 @@ def with_config(model: ModelSpec, *, download: bool) -> ModelSpec:
     """The model with the dimensions of its pretrained config, if it names one."""
     if not model.pretrained:
         return model
-    return with_pretrained(model, _read_json(model.pretrained, "config.json", download))
+    return with_pretrained(model, read_json(model.pretrained, "config.json", download=download))
 
 
 def vocabulary_size(tokenizer: str, *, download: bool = True) -> int:
     """One more than the highest token id."""
     if tokenizer == "bytes":
         return BYTES_VOCAB_SIZE
-    description = _read_json(tokenizer, "tokenizer.json", download)
+    description = read_json(tokenizer, "tokenizer.json", download=download)
     try:
         vocab = description["model"]["vocab"]
         ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
@@ -129,7 +129,7 @@ def _with_vocabulary(model: ModelSpec, tokenizer: str, download: bool) -> ModelS
     return model.model_copy(update={"vocab_size": model.vocab_size or size})
 
 
-def _read_json(name: str, filename: str, download: bool) -> dict[str, Any]:
+def read_json(name: str, filename: str, *, download: bool = True) -> dict[str, Any]:
     path = _require(name, filename, download)
     try:
         data = json.loads(path.read_bytes())

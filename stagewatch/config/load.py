@@ -1,5 +1,6 @@
 """Spec files and overrides, as plain data that can be sent to a server."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,11 +20,8 @@ _TEXT_GROUPS = {"args", "resume_args", "setup", "env"}
 def load_spec(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Relative paths mean relative to the file, and in `KEY=VALUE` to the current folder."""
     path = Path(path)
-    data = parse_text(read_text(path))
-    _anchor_paths(data, path.absolute().parent)
-    data = merge(data, parse_overrides(overrides))
-    _anchor_paths(data, Path.cwd())
-    return data
+    data = anchored(parse_text(read_text(path)), path.absolute().parent)
+    return anchored(merge(data, parse_overrides(overrides)), Path.cwd())
 
 
 def parse_text(text: str) -> dict[str, Any]:
@@ -82,7 +80,10 @@ def _resolved(value: object, keys: tuple[str, ...]) -> object:
     return str(value) if keys and keys[-1] in _TEXT_KEYS and resolved is not None else resolved
 
 
-def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
+def anchored(data: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A copy of the spec, in which relative paths start from `folder`."""
+    data = copy.deepcopy(data)
+
     def absolute(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path))
 
@@ -103,6 +104,7 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         _replace(script, ["path"], absolute)
         _replace(script, ["cwd"], absolute)
         _replace(script, ["python"], program)
+    return data
 
 
 def _replace(value: object, keys: list[str], change: Callable[[str], str]) -> object:

@@ -72,7 +72,8 @@ class Pace:
     @classmethod
     def of(cls, trainer: TrainerSpec) -> "Pace":
         """The trainer is checked and complete."""
-        assert trainer.model.seq_len and trainer.batch.global_
+        assert trainer.model.seq_len
+        assert trainer.batch.global_
         assert not isinstance(trainer.curriculum, str)
         batch = trainer.batch
         return cls(trainer.model.seq_len, trainer.batch.global_, batch.rampup, trainer.curriculum)

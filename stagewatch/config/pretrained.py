@@ -94,8 +94,9 @@ def _dimensions(family: str, config: dict[str, Any]) -> ModelSpec:
 
 
 def _unsupported(theirs: ModelSpec, config: dict[str, Any]) -> Iterator[Problem]:
-    assert theirs.family and theirs.hidden and theirs.heads
-    supported = _SUPPORTED[theirs.family] | {
+    assert theirs.hidden
+    assert theirs.heads
+    supported = _SUPPORTED[str(theirs.family)] | {
         "head_dim": (theirs.hidden // theirs.heads,),
         "quantization_config": (None,),
         "auto_map": (None,),

@@ -103,9 +103,11 @@ def _unknown_key(root: type[Section], keys: tuple[str, ...]) -> str:
     parent, key = keys[:-1], keys[-1]
     paths = _key_paths(root)
     elsewhere = [".".join(path) for path in paths if path[-1] == key]
-    hint = did_you_mean(key, (path[-1] for path in paths if path[:-1] == parent))
-    if elsewhere and not hint:
-        hint = f" here; did you mean {' or '.join(elsewhere)}?"
+    siblings = [path[-1] for path in paths if path[:-1] == parent]
+    hint = did_you_mean(key, siblings)
+    if elsewhere:
+        close = difflib.get_close_matches(key, siblings, n=1, cutoff=0.75)
+        hint = f" here; did you mean {' or '.join(close + elsewhere)}?"
     return "is not a known key" + (hint or f"; the keys here are {_keys_in(root, parent)}")
 
 
