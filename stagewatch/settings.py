@@ -31,6 +31,10 @@ class Settings(BaseSettings):
         """Where a server leaves its address for local commands."""
         return self.home / "url"
 
+    @property
+    def database(self) -> str:
+        return self.database_url or f"sqlite:///{self.home / 'stagewatch.db'}"
+
     def find_url(self) -> str:
         return self.url or _read(self.url_file) or f"http://127.0.0.1:{DEFAULT_PORT}"
 

@@ -1,0 +1,1 @@
+"""Checks a machine before it is trusted with a run."""

@@ -1,0 +1,92 @@
+"""Gathers the facts about this machine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+
+from stagewatch.client import Client
+from stagewatch.errors import ApiError, ServerUnreachable, StagewatchError
+from stagewatch.settings import Settings
+from stagewatch.version import VERSION
+
+from ..agent.slots import installed_gpus, visible_gpus
+from ..watchdog.ptrace import ptrace_problem
+from . import findings
+from .findings import Finding, TorchBuild
+
+ASK_TORCH = """
+import json, torch
+gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+capabilities = [torch.cuda.get_device_capability(gpu) for gpu in gpus]
+print(json.dumps([torch.version.cuda, torch.cuda.get_arch_list(), capabilities]))
+"""
+
+
+def examine() -> Iterator[Finding]:
+    settings = Settings()
+    installed = {name: _version(name) for name in findings.TRAINER_PACKAGES}
+    yield findings.of_versions(installed)
+    yield _ptrace()
+    yield _gpus(has_torch=installed["torch"] is not None)
+    existing = next(path for path in (settings.home, *settings.home.parents) if path.exists())
+    writable = existing.is_dir() and os.access(existing, os.W_OK)
+    yield findings.of_disk(settings.home, shutil.disk_usage(existing).free, writable)
+    if settings.database.startswith("sqlite:///"):
+        file = Path(settings.database.removeprefix("sqlite:///")).resolve()
+        mounts = {part.mountpoint: part.fstype for part in psutil.disk_partitions(all=True)}
+        yield findings.of_sqlite(file, mounts)
+    yield _server(expected=settings.url is not None)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def _ptrace() -> Finding:
+    if problem := ptrace_problem():
+        return Finding("ptrace", "fault", problem)
+    return Finding("ptrace", "ok", "py-spy can read the stacks of ranks")
+
+
+def _gpus(has_torch: bool) -> Finding:
+    try:
+        gpus = visible_gpus(installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    except StagewatchError as error:
+        return Finding("gpus", "fault", str(error))
+    build = None
+    if gpus and has_torch:
+        # In a process of its own, since a torch that does not fit the driver may crash.
+        asked = subprocess.run([sys.executable, "-Pc", ASK_TORCH], capture_output=True, text=True)
+        if asked.returncode != 0:
+            detail = f"torch fails to start: {asked.stderr.strip().rpartition(os.linesep)[2]}"
+            return Finding("gpus", "fault", detail, "install torch again")
+        build = TorchBuild(*json.loads(asked.stdout.splitlines()[-1]))
+    return findings.of_gpus([gpu.model for gpu in gpus], build)
+
+
+def _server(expected: bool) -> Finding:
+    with Client(retry_for=0) as client:
+        try:
+            me = client.request("GET", "/v1/me")
+            theirs = client.request("GET", "/openapi.json")["info"]["version"]
+        except ServerUnreachable:
+            mend = "start one with `stagewatch up`, or set STAGEWATCH_URL; `watch` needs none"
+            detail = f"none answers at {client.url}"
+            return Finding("server", "fault" if expected else "warning", detail, mend)
+        except ApiError as error:
+            mend = "set STAGEWATCH_TOKEN to one from `stagewatch tokens create NAME`"
+            return Finding("server", "fault", f"{client.url} says: {error}", mend)
+    detail = f"{client.url} has version {theirs}, and knows you as {me['name']} ({me['role']})"
+    if theirs != VERSION:
+        return Finding("server", "warning", detail, f"this is {VERSION}: upgrade the older one")
+    return Finding("server", "ok", detail)
