@@ -105,13 +105,15 @@ class Agent:
     def _beat(self, leaving: bool) -> bool:
         pending = self._courier.pending
         self._attempts = {
-            id: attempt
-            for id, attempt in self._attempts.items()
-            if id in pending or attempt.running
+            attempt_id: attempt
+            for attempt_id, attempt in self._attempts.items()
+            if attempt_id in pending or attempt.running
         }
         pulses = [
-            self._attempts[id].pulse if id in self._attempts else AttemptPulse(attempt_id=id)
-            for id in pending
+            self._attempts[attempt_id].pulse
+            if attempt_id in self._attempts
+            else AttemptPulse(attempt_id=attempt_id)
+            for attempt_id in pending
         ]
         heartbeat = Heartbeat(
             incarnation=self._incarnation,
@@ -149,26 +151,26 @@ class Agent:
         self._interval = self._courier.interval = orders.interval
         self._pruner.order(orders.prune)
         assigned = {assignment.attempt_id: assignment for assignment in orders.assignments}
-        for id, attempt in self._attempts.items():
-            attempt.obey(assigned.get(id) or Assignment(attempt_id=id, want="kill"))
-        for id, assignment in assigned.items():
-            if id not in self._attempts and id not in self._known:
+        for attempt_id, attempt in self._attempts.items():
+            attempt.obey(assigned.get(attempt_id) or Assignment(attempt_id=attempt_id, want="kill"))
+        for attempt_id, assignment in assigned.items():
+            if attempt_id not in self._attempts and attempt_id not in self._known:
                 self._take_on(assignment)
         if orders.dismissed and self._kill_at is None:
             log.info("Run %s needs this worker no more", self._node.only_run)
             self.leave()
 
     def _take_on(self, assignment: Assignment) -> None:
-        id, lease = assignment.attempt_id, assignment.lease
+        attempt_id, lease = assignment.attempt_id, assignment.lease
         if assignment.want != "run" or self._kill_at is not None:
-            self._courier.abandon(id)
+            self._courier.abandon(attempt_id)
         elif lease is None or self._busy(lease.slots):
             return
         else:
-            self._attempts[id] = Attempt(
-                id, lease, self._node, self._link, self._courier, self._news
+            self._attempts[attempt_id] = Attempt(
+                attempt_id, lease, self._node, self._link, self._courier, self._news
             )
-        self._known.append(id)
+        self._known.append(attempt_id)
 
     def _busy(self, slots: list[int]) -> bool:
         """After a partition, the service may lease slots whose old ranks are still being killed."""

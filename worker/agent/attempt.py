@@ -35,16 +35,22 @@ class _Withdrawn(Exception):
 
 class Attempt:
     def __init__(
-        self, id: str, lease: Lease, node: Node, link: Link, courier: Courier, news: threading.Event
+        self,
+        attempt_id: str,
+        lease: Lease,
+        node: Node,
+        link: Link,
+        courier: Courier,
+        news: threading.Event,
     ) -> None:
-        self.pulse = AttemptPulse(attempt_id=id)
-        self._id = id
+        self.pulse = AttemptPulse(attempt_id=attempt_id)
+        self._id = attempt_id
         self.lease = lease
         self._node = node
         self._link = link
         self._courier = courier
         self._news = news
-        self._spool = courier.open(id)
+        self._spool = courier.open(attempt_id)
         script = lease.spec.script
         self._redactor = Redactor(
             node.environment, script.env if script else {}, {"TOKEN": link.token}
@@ -56,7 +62,7 @@ class Attempt:
         self._logs_left_out = False
         self._watchdog_failed = False
         self._ordered = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"attempt {id}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"attempt {attempt_id}", daemon=True)
         self._thread.start()
 
     @property

@@ -69,7 +69,7 @@ class Job(ExitStack):
         return self._keeper.poll()
 
     def is_watched(self) -> bool:
-        """The watchdog's clock starts after a script's setup lines, which take as long as they do."""
+        """The watchdog starts after a script's setup lines, which may take any time."""
         if not self._attached and self.folder.launched.exists():
             self.watch.attach(self._keeper.pid)
             self._attached = True

@@ -36,7 +36,8 @@ def serve(
     logging.getLogger(__package__).setLevel(logging.INFO)
     settings = Settings()
     link = Link(settings)
-    host = socket.gethostname()
+    # Quarantined hosts are passed to Slurm, which knows them by its own names.
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = [] if selection in ("", "-1") else visible_gpus(installed_gpus(), selection)
     with Claims() as claims:
@@ -58,18 +59,20 @@ def serve(
         if problem := ptrace_problem():
             log.warning("%s", problem)
         agent = Agent(node, link, folder / "spool")
-        _leave_on_signals(agent)
+        _leave_on_signals(agent, under_slurm=only_run is not None)
         agent.run()
 
 
-def _leave_on_signals(agent: Agent) -> None:
+def _leave_on_signals(agent: Agent, *, under_slurm: bool) -> None:
     def on_signal(number: int, _frame: object) -> None:
-        # Slurm may send SIGTERM twice, as a warning and at the limit; only Ctrl-C is impatience.
+        # Slurm signals twice, as a warning and at the limit; only Ctrl-C is impatience.
         # The thread is there because the code that was interrupted may hold the locks it needs.
         insist = number == signal.SIGINT
         threading.Thread(target=agent.leave, kwargs={"insist": insist}).start()
 
     signal.signal(signal.SIGTERM, on_signal)
     signal.signal(signal.SIGINT, on_signal)
+    if under_slurm:  # The warning before the time limit: a signal that a job's processes ignore.
+        signal.signal(signal.SIGURG, on_signal)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         signal.signal(signal.SIGHUP, on_signal)

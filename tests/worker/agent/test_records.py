@@ -1,0 +1,46 @@
+import json
+
+from stagewatch.protocol.job import Saved
+from stagewatch.worker.agent.records import RELEASE_BYTES, GrowingFile, RankRecords
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+def metrics(step, **values):
+    return json.dumps({"type": "metrics", "step": step, "time": 0, "values": values}) + "\n"
+
+
+def test_a_checkpoint_follows_the_metrics_of_its_step(tmp_path):
+    saved = Saved(step=2, path="/c", samples=1, tokens=1, size=1).model_dump_json() + "\n"
+    text = metrics(1, loss=3) + metrics(2, loss=2) + saved + metrics(3, loss=float("inf"))
+    append(tmp_path / "rank-0.jsonl", text[:-5])
+    records = RankRecords(tmp_path, [0, 1])
+    points, checkpoint = records.take()
+    assert (points.series["loss"].steps, checkpoint.step) == ([1, 2], 2)
+    append(tmp_path / "rank-0.jsonl", text[-5:])
+    assert [record.series["loss"].values for record in records.take()] == [[float("inf")]]
+
+
+def test_the_lowest_rank_that_logs_a_name_speaks_for_it(tmp_path):
+    append(tmp_path / "rank-0.jsonl", metrics(1, speed=10))
+    append(tmp_path / "rank-1.jsonl", metrics(1, speed=11, loss=2))
+    taken = RankRecords(tmp_path, [0, 1]).take()
+    values = [(name, points.values) for record in taken for name, points in record.series.items()]
+    assert values == [("speed", [10]), ("loss", [2])]
+
+
+def test_bad_records_give_one_warning_and_the_good_ones_pass(tmp_path):
+    append(tmp_path / "rank-0.jsonl", "garbage\n" * 3 + metrics(1, loss=2))
+    assert [record.type for record in RankRecords(tmp_path, [0]).take()] == ["notice", "points"]
+
+
+def test_what_has_been_read_takes_no_room(tmp_path):
+    path = tmp_path / "records"
+    file = GrowingFile(path)
+    for _ in range(4):
+        append(path, ("x" * 999 + "\n") * 1500)
+        assert file.new_lines() == [b"x" * 999] * 1500
+    assert path.stat().st_blocks * 512 < 2 * RELEASE_BYTES
