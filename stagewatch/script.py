@@ -1,7 +1,7 @@
 """What a training script may call. Outside Stagewatch, these do nothing.
 
-The probe offers this file as `stagewatch` to a Python that lacks the package, so it keeps to the
-standard library of Python 3.9.
+The probe offers this file to a Python that lacks the package, so it keeps to the standard library
+of Python 3.9.
 """
 
 from __future__ import annotations

@@ -2,9 +2,33 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from .job import Message
 
 RankState = Literal["starting", "running", "waiting", "frozen", "exited"]
+
+
+class Payload(Message):
+    seq: int
+    """The first of the channel's sends or receives that had this size and type."""
+    numel: int
+    dtype: str
+    location: str | None = None
+
+
+class ChannelEnd(Message):
+    """One rank's view of the sends from `sender` to `receiver` in one group, with one tag."""
+
+    group: str
+    sender: int
+    receiver: int
+    tag: int = 0
+    completed: int = 0
+    """Every call up to this number has returned."""
+    listed_from: int = 1
+    """`payloads` lacks those that first appeared before this number."""
+    payloads: list[Payload] = Field(default_factory=list)
 
 
 class RankPulse(Message):
@@ -19,6 +43,10 @@ class RankPulse(Message):
     seconds_since_progress: float | None = None
     waiting_share: float | None = None
     """The share of recent time that the rank spent blocked in communication, from 0 to 1."""
+    steady: bool = False
+    """`waiting_share` rests on enough steps to compare ranks by."""
+    channels: list[ChannelEnd] = Field(default_factory=list)
+    """Those with their other end on another node."""
 
 
 class Crash(Message):

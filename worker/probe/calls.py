@@ -59,21 +59,11 @@ class CallHooks:
             return None
         try:
             return record(*args)
-        except (
-            AttributeError,
-            LookupError,
-            OSError,
-            RecursionError,
-            TypeError,
-            ValueError,
-        ) as error:
-            # Not every Exception: what a script's signal handler raises here must reach the script.
+        except Exception as error:
+            if type(error).__module__ != "builtins" or isinstance(error, TimeoutError):
+                raise  # From a signal handler of the script, which must get it.
             self._rank.turn_off(f"it failed to record a call ({error!r})")
-        except RuntimeError as error:
-            if type(error) not in (RuntimeError, NotImplementedError):
-                raise
-            self._rank.turn_off(f"torch refused it ({error!r})")
-        return None
+            return None
 
     def _issue(self, call: Call | None, proceed: Proceed) -> Any:
         try:
@@ -100,7 +90,7 @@ class CallHooks:
             return None
         rank = self._rank
         sizes = (-1, -1, -1)
-        if not collective.name.endswith("barrier"):
+        if not (collective.name.endswith("barrier") or tensor.is_sparse):
             sizes = (_numel(inputs), _numel(outputs), rank.name(tensor.dtype))
         root = -1 if collective.root_at is None else _global(group, args[collective.root_at])
         op = rank.name(collective.name)

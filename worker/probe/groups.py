@@ -114,14 +114,15 @@ class _GroupHooks:
         return result
 
     def leave(self, call: Callable[[], Any], named: dict[str, Any]) -> Any:
+        world = self._c10d.GroupMember.WORLD
+        rank = self._current_rank()
+        if rank is None or world is None or named.get("group") not in (None, world):
+            return call()
+        rank.set_joined("left")
         if self._hooked:
+            self._hooked[1].forget()
             self._hooked[2].drop_works()
-        result = call()
-        if (rank := self._current_rank()) and not self._c10d.is_initialized():
-            rank.set_joined("left")
-            if self._hooked:
-                self._hooked[1].forget()
-        return result
+        return call()
 
     def create(self, call: Callable[[], Any], named: dict[str, Any]) -> Any:
         if self._hooked is None or not self._hooked[0].recording:

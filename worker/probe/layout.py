@@ -18,6 +18,8 @@ import struct
 from typing import NamedTuple
 
 PACKAGE = "_stagewatch_probe"
+STAND_IN = "stand_in"
+"""In the package's copy: the folder with the part of `stagewatch` that scripts use."""
 FOLDER_VARIABLE = "STAGEWATCH_PROBE_DIR"
 TRACER_VARIABLE = "STAGEWATCH_PROBE_TRACER"
 OWNER_VARIABLE = "STAGEWATCH_PROBE_OWNER"

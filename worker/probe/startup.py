@@ -7,11 +7,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .layout import FOLDER_VARIABLE, OWNER_VARIABLE, TRACER_VARIABLE
+from .layout import FOLDER_VARIABLE, OWNER_VARIABLE, STAND_IN, TRACER_VARIABLE
 
 if TYPE_CHECKING:
     from .rank import Rank
@@ -93,7 +93,7 @@ def _record_exit_codes(folder: str) -> None:
 
 
 class _ImportWatcher:
-    """Hooks torch.distributed when it loads. A new import is progress: start-up consists of them."""
+    """Hooks torch.distributed when it loads. Each new import is progress, as start-up is slow."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
@@ -128,12 +128,11 @@ class _ImportWatcher:
 
 
 class _ScriptFinder:
-    """Gives `import stagewatch` its `log` and `phase` where the package is not installed."""
+    """Gives a script `stagewatch.log` and its like where the package is not installed."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name != "stagewatch":
             return None
-        script = os.path.join(os.path.dirname(__file__), "script.py")
-        return importlib.util.spec_from_file_location(name, script)
+        return PathFinder.find_spec(name, [os.path.join(os.path.dirname(__file__), STAND_IN)])

@@ -1,0 +1,217 @@
+"""Gathers a node's evidence, in parallel and under one deadline."""
+
+import linecache
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import psutil
+
+from stagewatch.diagnosis.evidence import NodeEvidence, Process, RankEvidence, Thread
+from stagewatch.redaction import MASK, Redactor, is_secret
+
+from .background import in_background
+from .gpus import read_gpus
+from .history import add_history
+from .probed import Probed, whole
+from .processes import descendants, environment_of
+from .roster import Roster
+from .sampling import Subject, sample, threads_of
+from .stacks import py_spy_dump
+
+CAPTURE_SECONDS = 10.0
+ANSWER_SECONDS = 0.5
+NATIVE_WAIT_SECONDS = 1.5
+NATIVE_SECONDS = 30.0
+MAX_NATIVE = 4
+MAX_CHILDREN = 32
+RELEVANT_VARIABLE = re.compile(
+    r"(NCCL|GLOO|TORCH|PYTORCH|CUDA|OMP|UCX|FI|MASTER|DS|DEEPSPEED|ACCELERATE)_|.*WORLD_SIZE$"
+    r"|SLURM_(JOB_ID|STEP_ID|JOB_NODELIST)$"
+)
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Pending:
+    evidence: RankEvidence
+    probed: Probed | None
+    subject: Subject | None = None
+    process: Future[Process] | None = None
+    children: list[Future[Process]] = field(default_factory=list)
+
+
+class Capturer:
+    def __init__(
+        self,
+        roster: Roster,
+        host: str,
+        include_locals: bool,
+        log_tail: Callable[[int], list[str]] | None,
+    ) -> None:
+        self._roster = roster
+        self._host = host
+        self._include_locals = include_locals
+        self._log_tail = log_tail
+        self._started = time.monotonic()
+        self._native: dict[int, tuple[float, Future[list[Thread]]]] = {}
+
+    def capture(self, stalled: bool) -> NodeEvidence:
+        deadline = time.monotonic() + CAPTURE_SECONDS
+        linecache.checkcache()
+        node = NodeEvidence(host=self._host)
+        probes = self._roster.ranks
+        processes = {rank: p.process for rank, p in probes.items() if p.alive and p.process}
+        processes |= self._roster.unprobed()
+        ranks_by_pid = {process.pid: rank for rank, process in processes.items()}
+        gpus = in_background(partial(read_gpus, ranks_by_pid, self._started))
+        answers = _ask([probed for probed in probes.values() if probed.state != "stopped"])
+        ranks = [self._start(rank, processes, deadline) for rank in sorted({*probes, *processes})]
+        for pending in ranks:
+            self._collect(pending, deadline, node.notes)
+        for pending in ranks:
+            self._add_probe(pending, answers, node.notes)
+        if stalled:
+            self._add_native_frames(ranks)
+        node.ranks = [pending.evidence for pending in ranks]
+        if found := _result(gpus, deadline, "the GPUs' state", node.notes):
+            node.gpus = found[0]
+            node.notes += found[1]
+        environments = in_background(lambda: [environment_of(p) for p in processes.values()])
+        return _redacted(node, _result(environments, deadline, "the environment", node.notes) or [])
+
+    def _start(self, rank: int, processes: dict[int, psutil.Process], deadline: float) -> _Pending:
+        probed = self._roster.ranks.get(rank)
+        pending = _Pending(RankEvidence(rank=rank), probed)
+        if (process := processes.get(rank)) is None:
+            return pending
+        pending.evidence.process.pid = process.pid
+        subject = pending.subject = Subject(process)
+        if probed:
+            subject.dumps, subject.threads = probed.file("dumps"), _known_threads(probed)
+        # Some launchers make rank 0 the parent of the others.
+        others = [other for other in processes.values() if other != process]
+        children = descendants(process)
+        theirs = {p for other in others if other in children for p in (other, *descendants(other))}
+        own = [child for child in children if child not in theirs][:MAX_CHILDREN]
+        subjects = [subject, *(Subject(c, subject.dumps, subject.dumps_lock) for c in own)]
+        pending.process, *pending.children = (
+            in_background(partial(sample, each, deadline, self._include_locals))
+            for each in subjects
+        )
+        return pending
+
+    def _collect(self, pending: _Pending, deadline: float, notes: list[str]) -> None:
+        evidence, what = pending.evidence, f"rank {pending.evidence.rank}"
+        if pending.process and (process := _result(pending.process, deadline, what, notes)):
+            evidence.process = process
+        children = (_result(c, deadline, f"a child of {what}", notes) for c in pending.children)
+        evidence.children = [child for child in children if child]
+        if self._log_tail and evidence.rank is not None:
+            evidence.log_tail = self._log_tail(evidence.rank)
+
+    def _add_probe(self, pending: _Pending, asked: set[int], notes: list[str]) -> None:
+        evidence, probed = pending.evidence, pending.probed
+        if probed is None:
+            if any(other.joined == "joining" for other in self._roster.ranks.values()):
+                evidence.joined = "no"
+            return
+        probed.refresh()
+        now, header = time.monotonic(), probed.header
+        evidence.process.pid = probed.pid
+        if not probed.alive:
+            ending = probed.read("exit") or {}
+            evidence.process = Process(pid=probed.pid, state="exited", exit_code=ending.get("code"))
+        evidence.joined = probed.joined
+        evidence.step, evidence.stage = whole(header.step), whole(header.stage)
+        evidence.microbatch, evidence.phase = whole(header.microbatch), probed.phase
+        if probed.alive and not math.isnan(header.patience_until):
+            evidence.patience_left = max(0.0, header.patience_until - now)
+        evidence.log_tail = evidence.log_tail or probed.output()
+        add_history(evidence, probed, probed.read("answer") if probed.pid in asked else None, now)
+        for note in probed.notes("off"):
+            notes.append(f"The probe of rank {probed.rank} is off: {note['reason']}.")
+
+    def _add_native_frames(self, ranks: list[_Pending]) -> None:
+        """For the few ranks that are outside communication. A native dump pauses its process
+        and may take seconds, so it is made once in a stall, and may serve only the next capture."""
+        outside = [pending for pending in ranks if _outside_communication(pending.evidence)]
+        if len(outside) > min(MAX_NATIVE, max(1, len(ranks) // 2)):
+            return
+        dumps = {}
+        for pending in outside:
+            if pending.subject and pending.probed:
+                progress, pid = pending.probed.header.progress, pending.probed.pid
+                if pid not in self._native or self._native[pid][0] != progress:
+                    self._native[pid] = (progress, in_background(partial(_native, pending.subject)))
+                dumps[self._native[pid][1]] = pending.evidence.process
+        for dump in wait(dumps, NATIVE_WAIT_SECONDS).done:
+            if dump.exception() is None:
+                dumps[dump].native_sample = dump.result()
+
+
+def _ask(probes: list[Probed]) -> set[int]:
+    """Ask before sampling, so that the work of answering is not taken for the rank's own."""
+    living = [probed for probed in probes if probed.alive]
+    for probed in living:
+        probed.ask()
+    deadline = time.monotonic() + ANSWER_SECONDS
+    while time.monotonic() < deadline and not all(p.file("answer").exists() for p in living):
+        time.sleep(0.02)
+    return {probed.pid for probed in living}
+
+
+def _known_threads(probed: Probed) -> dict[int, tuple[int, str | None]]:
+    threads = {note["ident"]: (note["native"], None) for note in probed.notes("thread")}
+    answered = (probed.read("answer") or {}).get("threads", [])
+    return {**threads, **{ident: (native, name) for ident, native, name in answered if native}}
+
+
+def _outside_communication(rank: RankEvidence) -> bool:
+    waiting = any(
+        call.thread == rank.process.pid
+        and (call.state == "blocked" or (call.state == "issued" and call.waited is not None))
+        for call in rank.calls or []
+    )
+    able = rank.process.state in ("running", "sleeping") and rank.process.stack_error is None
+    return able and not waiting and rank.joined != "joining"
+
+
+def _native(subject: Subject) -> list[Thread]:
+    return threads_of(py_spy_dump(subject.process.pid, NATIVE_SECONDS, native=True), subject)
+
+
+def _result(future: Future[T], deadline: float, what: str, notes: list[str]) -> T | None:
+    try:
+        return future.result(max(0.5, deadline + 1 - time.monotonic()))
+    except TimeoutError:
+        notes.append(f"Reading {what} did not finish in {CAPTURE_SECONDS:.0f} s.")
+    except Exception as error:
+        notes.append(f"Reading {what} failed: {error!r}.")
+    return None
+
+
+def _redacted(node: NodeEvidence, environments: list[dict[str, str]]) -> NodeEvidence:
+    for name, value in sorted(environments[0].items() if environments else []):
+        if RELEVANT_VARIABLE.match(name):
+            node.environment[name] = MASK if is_secret(name, value) else value
+    redactor = Redactor(os.environ, *environments)
+
+    def redact(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: redact(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [redact(item, key) for item in value]
+        if isinstance(value, str) and key not in ("state", "joined", "op", "group", "dtype"):
+            # A file name may hold bytes that are not text.
+            return redactor.text(value).encode(errors="replace").decode()
+        return value
+
+    return NodeEvidence.model_validate(redact(node.model_dump()))

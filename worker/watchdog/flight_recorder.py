@@ -1,0 +1,55 @@
+"""Which calls are complete, by torch's Flight Recorder.
+
+It numbers calls differently for each backend and version, so they are matched by time instead:
+a call's entries are those made in its group before the group's next call.
+"""
+
+import json
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..probe.layout import BATCHED, Record
+
+
+class Entry(NamedTuple):
+    created_ns: int
+    complete: bool
+    ends_batch: bool
+
+
+class FlightRecorder:
+    def __init__(self, dumps: Sequence[str]) -> None:
+        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        for dump in dumps:
+            for entry in json.loads(dump).get("entries", []):
+                self._entries[entry["process_group"][0]].append(
+                    Entry(
+                        entry["time_created_ns"],
+                        # Gloo only retires its entries. NCCL does that a moment after completion.
+                        entry["retired"] or entry["state"] == "completed",
+                        entry["profiling_name"].endswith(":coalesced"),
+                    )
+                )
+        for entries in self._entries.values():
+            entries.sort()
+
+    def completion(self, group: str, records: Sequence[Record]) -> dict[int, bool]:
+        """Whether each of one group's calls is complete, by its number, where that is known."""
+        entries = self._entries.get(group, [])
+        starts = [bisect_left(entries, (record.entered_wall_ns,)) for record in records]
+        batch_ends = [index for index, entry in enumerate(entries) if entry.ends_batch]
+        known = {}
+        for record, start, end in zip(records, starts, [*starts[1:], len(entries)], strict=True):
+            if start == end:
+                continue
+            own = entries[start:end]
+            if record.flags & BATCHED:  # Only the entry of the whole batch is ever updated.
+                at = bisect_left(batch_ends, start)
+                own = [entries[index] for index in batch_ends[at : at + 1]]
+            elif own[-1].ends_batch:
+                own = own[-1:]
+            if own:
+                known[record.number] = own[0].complete
+        return known

@@ -1,0 +1,148 @@
+"""A rank's calls, as evidence."""
+
+import math
+from collections import defaultdict
+from typing import Any, Literal
+
+from stagewatch.diagnosis.evidence import Call, Frame, Group, HandledException, RankEvidence
+
+from ..probe.layout import BLOCKED, DONE, HANDLING, ON_DEVICE, QUEUED, Record
+from .flight_recorder import FlightRecorder
+from .frames import handled_exception, site_frames
+from .probed import Probed
+
+RECENT_CALLS = 512
+TRANSFERS = ("send", "recv")
+# Loops that poll or retry pass through handlers of these all the time.
+ROUTINE_EXCEPTIONS = {
+    *("BlockingIOError", "ConnectionRefusedError", "Empty", "FileExistsError"),
+    *("FileNotFoundError", "Full", "ImportError", "KeyError", "ModuleNotFoundError", "Timeout"),
+    "TimeoutError",
+}
+NO_ERRORS = {"GeneratorExit", "StopIteration", "SystemExit", "SystemExit: 0"}
+
+
+def add_history(
+    evidence: RankEvidence, probed: Probed, answer: dict[str, Any] | None, now: float
+) -> None:
+    records = probed.records()
+    complete = _completion(probed, records, answer)
+    states = {record.number: _state(record, complete.get(record.number)) for record in records}
+    unfinished = [record for record in records if states[record.number] != "done"]
+    evidence.exception = _exception(probed, unfinished, answer)
+    if not probed.header.recording:
+        return
+    sites: dict[int, int] = {}
+    evidence.calls = []
+    for record in _worth_keeping(probed, records, unfinished):
+        call = _call(probed, record, states[record.number], now)
+        if record.site not in sites:
+            sites[record.site] = len(evidence.sites)
+            evidence.sites.append(site_frames(probed, record.site))
+        call.site = sites[record.site]
+        known_open = complete.get(record.number) is False or record is records[-1]
+        if call.state == "issued" and known_open and _waits_natively(evidence, record, call):
+            call.state = "blocked"
+        evidence.calls.append(call)
+    evidence.groups = {
+        note["name"]: Group(ranks=note["ranks"], backend=note["backend"], timeout=note["timeout"])
+        for note in probed.notes("group")
+    }
+    for record in records:  # A group made with no backend named chooses one for each call.
+        group = evidence.groups[probed.note(record.group)["name"]]
+        if record.flags & ON_DEVICE and group.backend == "undefined":
+            group.backend = "nccl"
+
+
+def _completion(
+    probed: Probed, records: list[Record], answer: dict[str, Any] | None
+) -> dict[int, bool]:
+    recorder = FlightRecorder(answer["flight_recorder"] if answer else [])
+    by_group = defaultdict(list)
+    for record in records:
+        # Gloo's sends and receives have no entries.
+        if record.flags & ON_DEVICE or probed.name(record.op) not in TRANSFERS:
+            by_group[probed.note(record.group)["name"]].append(record)
+    complete = {}
+    for name, calls in by_group.items():
+        complete.update(recorder.completion(name.partition("#")[0], calls))
+    return complete
+
+
+def _state(record: Record, complete: bool | None) -> Literal["issued", "blocked", "done"]:
+    if record.state == BLOCKED:
+        return "blocked"
+    # A queued call with no entry is long past, or was only captured into a CUDA graph.
+    if record.state == DONE or complete or (record.state == QUEUED and complete is None):
+        return "done"
+    return "issued"
+
+
+def _worth_keeping(probed: Probed, records: list[Record], unfinished: list[Record]) -> list[Record]:
+    last_of_channel = {
+        (r.group, r.op, r.peer) if probed.name(r.op) in TRANSFERS else r.group: r for r in records
+    }
+    kept = (*records[-RECENT_CALLS:], *unfinished, *last_of_channel.values())
+    return sorted({record.number: record for record in kept}.values(), key=lambda r: r.number)
+
+
+def _call(
+    probed: Probed, record: Record, state: Literal["issued", "blocked", "done"], now: float
+) -> Call:
+    returned = not math.isnan(record.left)
+    return Call(
+        op=probed.name(record.op) or "",
+        group=probed.note(record.group)["name"],
+        seq=record.seq,
+        state=state,
+        peer=_given(record.peer),
+        tag=record.tag,
+        numel_in=_given(record.numel_in),
+        numel_out=_given(record.numel_out),
+        dtype=probed.name(record.dtype),
+        thread=record.thread,
+        age=round(now - record.entered, 6),
+        duration=round(record.left - record.entered, 6) if record.state == DONE else None,
+        waited=round(now - record.left, 6) if returned and record.flags & ON_DEVICE else None,
+    )
+
+
+def _given(number: int) -> int | None:
+    return None if number < 0 else number
+
+
+def _waits_natively(evidence: RankEvidence, record: Record, call: Call) -> bool:
+    """DDP waits in C++, out of the probe's sight. Its thread then sleeps in the very line of
+    torch under which it issued the call."""
+    if record.flags & ON_DEVICE or call.site is None or call.op in TRANSFERS:
+        return False
+    lines = {_line(frame) for frame in evidence.sites[call.site] if "/torch/" in frame.file}
+    samples = evidence.process.samples
+    asleep_there = [
+        thread
+        for sample in samples
+        for thread in sample
+        if thread.id == call.thread and thread.frames and _line(thread.frames[0]) in lines
+        if not thread.active
+    ]
+    return 0 < len(samples) == len(asleep_there)
+
+
+def _line(frame: Frame) -> tuple[str, int | None]:
+    return frame.file, frame.line
+
+
+def _exception(
+    probed: Probed, unfinished: list[Record], answer: dict[str, Any] | None
+) -> HandledException | None:
+    described = probed.read("raised")
+    waiting = [record for record in unfinished if record.state in (BLOCKED, QUEUED)]
+    if described is None and any(record.flags & HANDLING for record in waiting):
+        described = probed.read("handling")
+    if described is None and answer and (described := answer["handling"]):
+        routine = described["summary"].partition(":")[0] in ROUTINE_EXCEPTIONS
+        if routine and not probed.blocked and probed.joined != "left":
+            return None
+    if described is None or described["summary"] in NO_ERRORS:
+        return None
+    return handled_exception(described)

@@ -1,0 +1,34 @@
+"""Puts the probe where a job's Python finds it."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import stagewatch
+
+from .. import probe
+from ..probe import layout
+from .ptrace import yama_scope
+
+SCRIPT_MODULES = ("__init__.py", "version.py", "script.py", "stopping.py")
+
+
+def install_probe(path: Path) -> None:
+    """A copy shows the job nothing else of this environment, and outlasts an upgrade of it."""
+    package = path / layout.PACKAGE
+    stand_in = package / layout.STAND_IN / "stagewatch"
+    stand_in.mkdir(parents=True, exist_ok=True)
+    for module in Path(probe.__file__).parent.glob("*.py"):
+        shutil.copyfile(module, (path if module.stem == "sitecustomize" else package) / module.name)
+    for name in SCRIPT_MODULES:
+        shutil.copyfile(Path(stagewatch.__file__).with_name(name), stand_in / name)
+
+
+def probe_environment(base: Mapping[str, str], path: Path, files: Path) -> dict[str, str]:
+    environment = {name: value for name, value in base.items() if name != layout.OWNER_VARIABLE}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(path), base.get("PYTHONPATH")]))
+    environment[layout.FOLDER_VARIABLE] = str(files)
+    if yama_scope() == 1:
+        environment[layout.TRACER_VARIABLE] = str(os.getpid())
+    return environment

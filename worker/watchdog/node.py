@@ -1,0 +1,233 @@
+"""The watchdog of one launch on one node."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from stagewatch.diagnosis.evidence import NodeEvidence
+from stagewatch.diagnosis.symptoms import find_symptoms
+from stagewatch.protocol.job import Notice
+from stagewatch.protocol.ranks import Crash, RankPulse, RankState
+from stagewatch.redaction import Redactor
+from stagewatch.report.wording import duration, named
+
+from ..probe.layout import FOLDER_VARIABLE, RING_SLOTS
+from .capture import Capturer
+from .channels import Channels
+from .crashes import first_crash
+from .history import TRANSFERS
+from .install import install_probe, probe_environment
+from .pace import Pace
+from .probed import Probed, whole
+from .reaper import end_job
+from .rhythm import Rhythm, Situation
+from .roster import Roster
+
+UNPROBED_CHECK_SECONDS = 10.0
+SILENT_START_SECONDS = 120.0
+
+
+class NodeWatch:
+    """Use it from one thread. `folder` must be on the node's own disk or memory."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        host: str,
+        include_locals: bool = False,
+        log_tail: Callable[[int], list[str]] | None = None,
+        builtin_trainer: bool = False,
+        kill_after: float | None = None,
+    ) -> None:
+        self._path, self._files = folder.absolute() / "path", folder.absolute() / "ranks"
+        self._files.mkdir(mode=0o700, parents=True, exist_ok=True)
+        install_probe(self._path)
+        self._host = host
+        self._log_tail = log_tail
+        self._builtin_trainer = builtin_trainer
+        self._kill_after = kill_after
+        self.roster = Roster(self._files)
+        self._capturer = Capturer(self.roster, host, include_locals, log_tail)
+        self._rhythm = Rhythm()
+        self._pace = Pace()
+        self._channels: dict[Probed, Channels] = {}
+        self._read: dict[Probed, int] = {}
+        self._pulses: list[RankPulse] = []
+        self._warned: set[str] = set()
+        self._unprobed: set[int] = set()
+        self._unprobed_checked = time.monotonic()
+
+    @property
+    def marker(self) -> str:
+        """An entry that the environment of each of the job's processes has."""
+        return f"{FOLDER_VARIABLE}={self._files}"
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """`base`, with what loads the probe."""
+        return probe_environment(base, self._path, self._files)
+
+    def attach(self, launcher_pid: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.roster.launcher = psutil.Process(launcher_pid)
+
+    def pulse(self) -> list[RankPulse]:
+        """Look at the ranks. Call it about twice a second."""
+        self.roster.refresh()
+        now, ranks = time.monotonic(), self.roster.ranks
+        for probed in ranks.values():
+            self._read_new_calls(probed)
+        self._pace.observe(now, ranks)
+        progress = self._last_progress()
+        self._rhythm.observe(now, progress, self._situation(now, now - progress))
+        shares, steady = self._pace.shares()
+        self._pulses = [self._pulse(p, now, shares.get(rank), steady) for rank, p in ranks.items()]
+        return [self._without_local_channels(pulse) for pulse in self._pulses]
+
+    def stalled_seconds(self) -> float | None:
+        """The time without progress at the last pulse, if that is unusual for this job."""
+        return self._rhythm.stalled_seconds()
+
+    def capture(self) -> NodeEvidence:
+        self.pulse()
+        return self._capturer.capture(stalled=self.stalled_seconds() is not None)
+
+    def first_crash(self) -> Crash | None:
+        self.roster.refresh()
+        crash = first_crash(self.roster.probed, self._host, self._log_tail)
+        if crash:
+            redactor = Redactor(os.environ)
+            crash.summary = redactor.text(crash.summary)
+            crash.traceback = crash.traceback and redactor.text(crash.traceback)
+        return crash
+
+    def warnings(self) -> list[Notice]:
+        """Those that are new since the last call."""
+        found = [*find_symptoms(self._pulses), *self._probe_warnings(), *self._timeout_warnings()]
+        new = {n.data["key"]: n for n in found if n.data["key"] not in self._warned}
+        self._warned.update(new)
+        return list(new.values())
+
+    def end(self) -> None:
+        """Kill the launcher, the ranks and their descendants, and wait until they are gone."""
+        self.roster.refresh()
+        known = [self.roster.launcher, *(probed.process for probed in self.roster.probed)]
+        end_job(self.marker, [process.pid for process in known if process and process.is_running()])
+
+    def _read_new_calls(self, probed: Probed) -> None:
+        count = int(probed.header.calls)
+        if probed not in self._channels:
+            self._channels[probed] = Channels(probed)
+        for number in range(max(self._read.get(probed, 0), count - RING_SLOTS), count):
+            if (record := probed.record(number)) is None:
+                continue
+            if probed.name(record.op) in TRANSFERS:
+                self._channels[probed].add(record)
+            else:
+                self._pace.arrive(probed, record, self.roster.ranks)
+        self._read[probed] = count
+
+    def _last_progress(self) -> float:
+        ranks = self.roster.ranks.values()
+        times = [probed.header.progress for probed in ranks]
+        # Threads that exchange heartbeats must not hide that the main threads are stuck.
+        if not any(probed.blocked for probed in ranks):
+            times += [probed.header.chatter for probed in ranks]
+        return max(times, default=0.0)
+
+    def _situation(self, now: float, silence: float) -> Situation | None:
+        living = [probed for probed in self.roster.ranks.values() if probed.alive]
+        if not living or self.roster.ambiguous:
+            return None
+        if any(probed.state == "stopped" for probed in living) or all(p.blocked for p in living):
+            return "stuck"
+        if any(probed.header.patience_until > now for probed in living):
+            return None
+        stepping = self._builtin_trainer or any(not math.isnan(p.header.step) for p in living)
+        if not (stepping or all(probed.header.recording for probed in living)):
+            return None  # The job may be working, with nothing to show for it.
+        states = {probed.joined for probed in living}
+        if states == {"left"} and not self._builtin_trainer:
+            return None
+        if states == {"no"} and not any(probed.header.step > 0 for probed in living):
+            return "starting" if silence > SILENT_START_SECONDS else None
+        return "starting" if "joining" in states else "working"
+
+    def _pulse(self, probed: Probed, now: float, share: float | None, steady: bool) -> RankPulse:
+        header = probed.header
+        return RankPulse(
+            rank=probed.rank,
+            pid=probed.pid,
+            state=_rank_state(probed),
+            stage=whole(header.stage),
+            step=whole(header.step),
+            phase=probed.phase,
+            seconds_since_progress=round(max(0.0, now - max(header.progress, header.chatter)), 3),
+            waiting_share=share,
+            steady=steady,
+            channels=self._channels[probed].ends() if header.recording else [],
+        )
+
+    def _without_local_channels(self, pulse: RankPulse) -> RankPulse:
+        local = self.roster.ranks.keys()
+        remote = [end for end in pulse.channels if not {end.sender, end.receiver} <= local]
+        return pulse.model_copy(update={"channels": remote})
+
+    def _probe_warnings(self) -> Iterator[Notice]:
+        blind = "Only frozen ranks, and stalls between calls of stagewatch.log, will be noticed."
+        for probed in self.roster.ranks.values():
+            if not probed.header.recording:
+                for note in probed.notes("off"):
+                    yield _warning("probe_off", f"The probe is off: {note['reason']}. {blind}")
+        if self.roster.ambiguous:
+            message = "Two jobs run at once under one watchdog, so neither is guarded."
+            yield _warning("two_jobs", f"{message} Give each a watchdog of its own.")
+        if (
+            not self.roster.ranks
+            and time.monotonic() > self._unprobed_checked + UNPROBED_CHECK_SECONDS
+        ):
+            self._unprobed_checked = time.monotonic()
+            before, self._unprobed = self._unprobed, set(self.roster.unprobed())
+            if lasting := before & self._unprobed:
+                yield _warning(
+                    "probe_missing",
+                    f"The probe did not load in {named('rank', lasting)}, so the job is not "
+                    "guarded. It comes through PYTHONPATH: add to that variable rather than "
+                    "replace it, and start Python without -E, -I or -S.",
+                )
+
+    def _timeout_warnings(self) -> Iterator[Notice]:
+        if self._kill_after is None or "short_timeout" in self._warned:
+            return
+        timeouts = [
+            note["timeout"]
+            for probed in self.roster.ranks.values()
+            for note in probed.notes("group")
+            if note["timeout"] and len(note["ranks"]) > 1
+        ]
+        if timeouts and min(timeouts) <= self._kill_after:
+            yield _warning(
+                "short_timeout",
+                f"A process group's own timeout of {duration(min(timeouts))} would fire before "
+                f"kill_after ({duration(self._kill_after)}), and blame a rank that only waits. "
+                "Pass a longer timeout= to init_process_group and new_group, or lower kill_after.",
+            )
+
+
+def _rank_state(probed: Probed) -> RankState:
+    if not probed.alive:
+        return "exited"
+    if probed.state == "stopped":
+        return "frozen"
+    if probed.joined in ("no", "joining") and not probed.header.step > 0:
+        return "starting"
+    return "waiting" if probed.blocked else "running"
+
+
+def _warning(kind: str, message: str) -> Notice:
+    return Notice(kind=kind, message=message, data={"key": kind})

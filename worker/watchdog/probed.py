@@ -1,0 +1,129 @@
+"""Reads the files of one rank's probe. All but `ask` work when the rank is frozen or dead."""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..probe import layout
+from ..probe.layout import RECORD, RING_SLOTS, Header, Record
+from .processes import ProcessState, process_state
+
+LOG_LINES = 30
+
+
+class Probed:
+    def __init__(self, ring: Path) -> None:
+        self.pid = int(ring.stem)
+        self._ring = ring
+        with ring.open("rb") as file:
+            self._memory = mmap.mmap(file.fileno(), layout.FILE_SIZE, access=mmap.ACCESS_READ)
+        self._notes: list[dict[str, Any]] = []
+        self._notes_read = 0
+        self.process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self.process = psutil.Process(self.pid)
+        self.header = self._read_header()
+        self.state: ProcessState = "unknown"
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self.state != "exited":
+            self.state = process_state(self.process)
+            self.header = self._read_header()
+
+    @property
+    def rank(self) -> int:
+        return int(self.header.rank)
+
+    @property
+    def alive(self) -> bool:
+        return self.state != "exited"
+
+    @property
+    def joined(self) -> str:
+        return layout.JOINED[int(self.header.joined)]
+
+    @property
+    def blocked(self) -> bool:
+        return self.alive and not math.isnan(self.header.blocked_since)
+
+    @property
+    def phase(self) -> str | None:
+        text = self._memory[layout.PHASE_AT : layout.PHASE_AT + layout.PHASE_SIZE]
+        return text.rstrip(b"\0").decode(errors="replace") or None
+
+    def file(self, kind: str) -> Path:
+        return self._ring.with_suffix(f".{kind}")
+
+    def read(self, kind: str) -> dict[str, Any] | None:
+        try:
+            content: dict[str, Any] = json.loads(self.file(kind).read_bytes())
+        except FileNotFoundError:
+            return None
+        return content
+
+    def ask(self) -> None:
+        """Ask for a fresh `answer` file."""
+        self.file("answer").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            pipe = os.open(self.file("ask"), os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(pipe, b"?")
+            finally:
+                os.close(pipe)
+
+    def note(self, number: int) -> dict[str, Any]:
+        if number >= len(self._notes):
+            self._read_notes()
+        return self._notes[number]
+
+    def notes(self, kind: str) -> list[dict[str, Any]]:
+        self._read_notes()
+        return [note for note in self._notes if note["kind"] == kind]
+
+    def name(self, number: int) -> str | None:
+        return None if number < 0 else str(self.note(number)["name"])
+
+    def record(self, number: int) -> Record | None:
+        """The call with this number, counted from 0, unless it has been overwritten."""
+        at = layout.slot_offset(number % RING_SLOTS)
+        record = Record._make(RECORD.unpack_from(self._memory, at))
+        return record if record.state != layout.EMPTY and record.number == number else None
+
+    def records(self) -> list[Record]:
+        """Every call that is left, in the order of issue."""
+        records = map(Record._make, RECORD.iter_unpack(self._memory[layout.RECORDS_AT :]))
+        by_number = {record.number: record for record in records if record.state != layout.EMPTY}
+        return [by_number[number] for number in sorted(by_number)]
+
+    def output(self) -> list[str]:
+        """The last lines that the rank's Python code wrote to its standard streams."""
+        size = int(self._read_header().output_size)
+        data = self._memory[layout.OUTPUT_AT : layout.OUTPUT_AT + layout.OUTPUT_SIZE]
+        turn = size % layout.OUTPUT_SIZE
+        text = (data[turn:] + data[:turn])[-size:].decode(errors="replace") if size else ""
+        # A progress bar redraws its line, of which only the last state was on the screen.
+        lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
+        return [line for line in lines if line.strip()][-LOG_LINES:]
+
+    def _read_header(self) -> Header:
+        return Header._make(layout.HEADER.unpack_from(self._memory))
+
+    def _read_notes(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self.file("notes").open("rb") as file:
+            file.seek(self._notes_read)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._notes.append(json.loads(line))
+                    self._notes_read += len(line)
+
+
+def whole(value: float) -> int | None:
+    """A header's number, or None where it is unknown."""
+    return None if math.isnan(value) else int(value)

@@ -1,0 +1,129 @@
+"""What the kernel tells of a process, without disturbing it."""
+
+import contextlib
+import platform
+import re
+import shlex
+import time
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+
+from stagewatch.diagnosis.evidence import Process
+from stagewatch.redaction import MASK, is_secret
+
+ProcessState = Literal["running", "sleeping", "disk_sleep", "stopped", "exited", "unknown"]
+
+_STATES: dict[str, ProcessState] = {
+    psutil.STATUS_RUNNING: "running",
+    psutil.STATUS_SLEEPING: "sleeping",
+    psutil.STATUS_DISK_SLEEP: "disk_sleep",
+    psutil.STATUS_STOPPED: "stopped",
+    psutil.STATUS_TRACING_STOP: "stopped",
+    psutil.STATUS_ZOMBIE: "exited",
+    psutil.STATUS_DEAD: "exited",
+}
+_READ_CALL = {"x86_64": "0", "aarch64": "63", "ppc64le": "3"}.get(platform.machine())
+MAX_COMMAND = 2000
+
+
+def process_state(process: psutil.Process | None) -> ProcessState:
+    try:
+        if process is None or not process.is_running():
+            return "exited"
+        status = process.status()
+    except psutil.NoSuchProcess:
+        return "exited"
+    except psutil.Error:
+        return "unknown"
+    if status == psutil.STATUS_TRACING_STOP and _paused_by_py_spy(process.pid):
+        return "unknown"
+    return _STATES.get(status, "unknown")
+
+
+def _paused_by_py_spy(pid: int) -> bool:
+    tracer = status_field(pid, "TracerPid")
+    return tracer in ("", "0") or _read(tracer, "comm") in ("py-spy", "")
+
+
+def status_field(pid: int, name: str) -> str:
+    match = re.search(rf"^{name}:\s*(.*)$", _read(pid, "status"), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def thread_is_running(pid: int, thread: int) -> bool | None:
+    state = _read(pid, f"task/{thread}/stat").rpartition(")")[2].split()
+    return state[0] == "R" if state else None
+
+
+def is_python(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return "python" in Path(process.exe()).name
+    return False
+
+
+def descendants(process: psutil.Process | None) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return process.children(recursive=True) if process else []
+    return []
+
+
+def environment_of(process: psutil.Process | None) -> dict[str, str]:
+    with contextlib.suppress(psutil.Error, OSError):
+        return process.environ() if process else {}
+    return {}
+
+
+class Usage(NamedTuple):
+    time: float
+    cpu_seconds: float
+    io_bytes: int | None
+
+
+def usage(process: psutil.Process) -> Usage | None:
+    try:
+        cpu = process.cpu_times()
+    except psutil.Error:
+        return None
+    moved = re.findall(r"^[rw]char: (\d+)$", _read(process.pid, "io"), re.MULTILINE)
+    return Usage(time.monotonic(), cpu.user + cpu.system, sum(map(int, moved)) if moved else None)
+
+
+def describe_process(process: psutil.Process, before: Usage | None) -> Process:
+    """All but the stacks. Movement is measured since `before`."""
+    described = Process(pid=process.pid, state=process_state(process))
+    with contextlib.suppress(psutil.Error):
+        described.parent = process.ppid()
+        described.command = redact_command(process.cmdline())
+    if before and (after := usage(process)):
+        cpu_seconds = after.cpu_seconds - before.cpu_seconds
+        described.cpu_share = round(cpu_seconds / (after.time - before.time), 3)
+        if after.io_bytes is not None and before.io_bytes is not None:
+            described.io_bytes = after.io_bytes - before.io_bytes
+    described.kernel_wait = _read(process.pid, "wchan").strip("0") or None
+    # Only the main thread: a background thread that listens to the terminal holds nobody up.
+    described.reads_stdin = _read(process.pid, "syscall").split()[:2] == [_READ_CALL, "0x0"]
+    return described
+
+
+def redact_command(words: list[str]) -> str:
+    """Mask the value in `--api-key VALUE`, `--api-key=VALUE` and `wandb.token=VALUE`."""
+    masked = []
+    hide_next = False
+    for word in words:
+        name, equals, value = word.partition("=")
+        secret = is_secret(re.sub(r"\W", "_", name), value)
+        if hide_next or is_secret("", name):
+            masked.append(MASK)
+        else:
+            masked.append(f"{name}={MASK}" if equals and secret else shlex.quote(word))
+        hide_next = secret and not equals and word.startswith("-")
+    return " ".join(masked)[:MAX_COMMAND]
+
+
+def _read(pid: int | str, name: str) -> str:
+    try:
+        return Path("/proc", str(pid), name).read_text(errors="replace").strip()
+    except OSError:
+        return ""

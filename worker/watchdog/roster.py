@@ -1,0 +1,73 @@
+"""Which process is which rank."""
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from .probed import Probed, whole
+from .processes import descendants, environment_of, is_python, process_state
+
+
+class Roster:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: set[str] = set()
+        self.launcher: psutil.Process | None = None
+        self.probed: list[Probed] = []
+        """Every process of the present launch that has claimed a rank, wrapper scripts too."""
+        self.ranks: dict[int, Probed] = {}
+        self.ambiguous = False
+        """Two live processes have joined as the same rank, so there are two jobs."""
+
+    def refresh(self) -> None:
+        for probed in self.probed:
+            probed.refresh()
+        rings = [ring for ring in self._folder.glob("*.ring") if ring.name not in self._seen]
+        self._seen.update(ring.name for ring in rings)
+        for newcomer in sorted(map(Probed, rings), key=lambda probed: probed.header.started):
+            self._admit(newcomer)
+        best_last = sorted(self.probed, key=lambda probed: probed.joined != "no")
+        self.ranks = dict(sorted({probed.rank: probed for probed in best_last}.items()))
+        members = Counter(p.rank for p in self.probed if p.alive and p.joined in ("joining", "yes"))
+        self.ambiguous = any(count > 1 for count in members.values())
+
+    @property
+    def world_size(self) -> int | None:
+        sizes = [whole(probed.header.world_size) or 0 for probed in self.ranks.values()]
+        return max(sizes, default=0) or None
+
+    def unprobed(self) -> dict[int, psutil.Process]:
+        """Ranks that have no probe, or have not yet told it who they are."""
+        found: dict[int, psutil.Process] = {}
+        pythons = [process for process in descendants(self.launcher) if is_python(process)]
+        for process in pythons:  # Parents come first, and their children inherit the variables.
+            environment = environment_of(process)
+            if "LOCAL_RANK" in environment and environment.get("RANK", "").isdecimal():
+                found.setdefault(int(environment["RANK"]), process)
+        found = found or self._spawned_beside_ranks(pythons)
+        return {rank: process for rank, process in found.items() if rank not in self.ranks}
+
+    def _admit(self, newcomer: Probed) -> None:
+        """A second process for a rank that has exited means that the job was launched anew."""
+        if any(not probed.alive and probed.rank == newcomer.rank for probed in self.probed):
+            self.probed = [probed for probed in self.probed if probed.alive]
+        self.probed.append(newcomer)
+
+    def _spawned_beside_ranks(self, pythons: list[psutil.Process]) -> dict[int, psutil.Process]:
+        """mp.spawn starts ranks in order. Trust that only if it fits every rank that is known."""
+        known = {rank: probed.pid for rank, probed in self.ranks.items() if probed.joined != "no"}
+        with contextlib.suppress(psutil.Error):
+            parents = {process.ppid() for process in pythons if process.pid in known.values()}
+            siblings = [
+                process
+                for process in sorted(pythons, key=lambda p: (p.create_time(), p.pid))
+                if process.ppid() in parents
+                and "resource_tracker" not in " ".join(process.cmdline())
+                and process_state(process) != "exited"
+            ]
+            pids = {rank: process.pid for rank, process in enumerate(siblings)}
+            if len(siblings) == self.world_size and known.items() <= pids.items():
+                return dict(enumerate(siblings))
+        return {}
