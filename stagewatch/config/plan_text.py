@@ -7,6 +7,7 @@ from itertools import groupby
 
 from .memory import Memory
 from .plan import Curves, Plan
+from .problems import printable
 from .spec import RunSpec, TrainerSpec
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -75,8 +76,7 @@ def _memory(trainer: TrainerSpec, memory: list[Memory]) -> str:
 
 
 def _warning(text: str) -> str:
-    printable = "".join(character if character.isprintable() else "?" for character in text)
-    return textwrap.fill(f"warning: {printable}", _TEXT_WIDTH, subsequent_indent="  ")
+    return textwrap.fill(f"warning: {printable(text)}", _TEXT_WIDTH, subsequent_indent="  ")
 
 
 def _rows(rows: Iterator[tuple[str, str]]) -> str:

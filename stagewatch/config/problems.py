@@ -49,7 +49,8 @@ class SpecError(StagewatchError):
         super().__init__(self.errors)
 
     def __str__(self) -> str:
-        return "\n".join(f"{field}: {text}" if field else text for field, text in self.errors)
+        lines = (f"{field}: {text}" if field else text for field, text in self.errors)
+        return "\n".join(map(printable, lines))
 
 
 def refuse(problems: Iterable[Problem]) -> None:
@@ -73,6 +74,11 @@ def shown(value: object) -> str:
     return "empty" if value is None else brief.repr(value)
 
 
+def printable(text: str) -> str:
+    """Text that cannot move a terminal's cursor or start a new line."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word[:100].lower(), list(choices), n=1)
     return f"; did you mean {close[0]}?" if close else ""
@@ -80,7 +86,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def _explain(root: type[Section], error: ErrorDetails) -> Problem:
     path = [part for part in error["loc"] if part not in ("<text>", "<group>", "[key]")]
-    field = ".".join(_printable(str(part)) for part in path)
+    field = ".".join(printable(str(part)[:100]) for part in path)
     keys = tuple(part for part in path if isinstance(part, str))
     value = error["input"]
     if error["type"] == "extra_forbidden":
@@ -93,10 +99,6 @@ def _explain(root: type[Section], error: ErrorDetails) -> Problem:
     if error["type"] == "literal_error" and isinstance(value, str):
         demand += did_you_mean(value, context["expected"].split("'")[1::2])
     return Problem(field, f"is {shown(value)}, but {demand}")
-
-
-def _printable(key: str) -> str:
-    return key if key.isprintable() and len(key) <= 100 else shown(key)
 
 
 def _unknown_key(root: type[Section], keys: tuple[str, ...]) -> str:

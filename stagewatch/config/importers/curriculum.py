@@ -1,8 +1,10 @@
 """DeepSpeed's curriculum blocks, in the legacy and the data-efficiency form."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ..problems import SpecError, shown
+from .ledger import switch
 
 _WRAPPERS = ("data_efficiency", "data_sampling", "curriculum_learning")
 _MARKS = {*_WRAPPERS, "curriculum_metrics", "schedule_type", "schedule_config", "min_difficulty"}
@@ -23,29 +25,37 @@ def is_deepspeed_block(data: object) -> bool:
     return isinstance(data, dict) and not _MARKS.isdisjoint(data)
 
 
-def is_on(value: object) -> bool:
-    """Shell templates put quotes around their booleans."""
-    return value is True or str(value).lower() in ("true", "1")
-
-
-def convert_curriculum(block: dict[str, Any]) -> dict[str, Any] | None:
+def convert_curriculum(
+    block: dict[str, Any], *, enabled_by_default: bool = True
+) -> dict[str, Any] | None:
     """The curriculum in a DeepSpeed config, or in any block on the way down to it.
 
     None when it is absent or switched off.
     """
-    if not is_on(block.get("enabled", True)):
-        return None
-    if "curriculum_metrics" in block:
-        return _from_metrics(_group(block, "curriculum_metrics"))
-    inner = [_group(block, key) for key in _WRAPPERS if key in block]
-    if not inner and is_deepspeed_block(block):
-        return _from_schedule(str(block.get("curriculum_type", "seqlen")), block)
-    found = [curriculum for group in inner if (curriculum := convert_curriculum(group))]
+    found = list(_curricula(block, enabled_by_default)) if _is_enabled(block, True) else []
     if len(found) > 1:
         raise SpecError(
             [("curriculum_learning", "is enabled, and so is data_efficiency; keep one")]
         )
     return found[0] if found else None
+
+
+def _curricula(block: dict[str, Any], enabled_by_default: bool) -> Iterator[dict[str, Any]]:
+    if "curriculum_metrics" in block:
+        yield _from_metrics(_group(block, "curriculum_metrics"))
+    elif inner := [_group(block, key) for key in _WRAPPERS if key in block]:
+        for group in inner:
+            if _is_enabled(group, enabled_by_default):
+                yield from _curricula(group, enabled_by_default)
+    elif is_deepspeed_block(block):
+        yield _from_schedule(str(block.get("curriculum_type", "seqlen")), block)
+
+
+def _is_enabled(block: dict[str, Any], default: bool) -> bool:
+    try:
+        return switch(block.get("enabled", default))
+    except ValueError as error:
+        raise SpecError([("enabled", f"is {shown(block['enabled'])}, but {error}")]) from None
 
 
 def _from_metrics(metrics: dict[str, Any]) -> dict[str, Any]:

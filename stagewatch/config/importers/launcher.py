@@ -1,0 +1,21 @@
+"""How many ranks a launcher starts."""
+
+from .command import group_flags
+
+_PER_NODE = ("--nproc-per-node", "--num-gpus", "--ntasks-per-node")
+_NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
+_IN_ALL = ("--num-processes", "--ntasks", "-np", "-n")
+
+
+def world_size(launcher: list[str]) -> int | None:
+    """For torchrun, deepspeed, accelerate, srun and mpirun. None when the words do not say."""
+    given = {name: values[0] for name, values in group_flags(launcher) if values}
+
+    def first(names: tuple[str, ...], default: str = "") -> int:
+        """0 for what is decided at launch, such as `gpu` or `1:4`."""
+        text = next((given[name] for name in names if name in given), default)
+        return int(text) if text.isdecimal() and len(text) < 8 else 0
+
+    if "--num-processes" in given or given.keys().isdisjoint(_PER_NODE):
+        return first(_IN_ALL) or None
+    return first(_PER_NODE) * first(_NODES, "" if "--hostfile" in given else "1") or None

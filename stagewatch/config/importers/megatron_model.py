@@ -1,0 +1,140 @@
+"""Megatron's flags for the model, its vocabulary and its layout."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from stagewatch.errors import StagewatchError
+
+from ..problems import shown
+from ..quantities import real, whole
+from .ledger import Ledger, Settings, positive, switch
+
+GPT2_VOCAB_SIZE = 50257
+
+
+def import_model(flags: Settings, ledger: Ledger) -> None:
+    ledger.put("model.family", _family(flags, ledger))
+    flags.copy("--encoder-num-layers --num-layers", positive, "model.layers")
+    flags.copy("--hidden-size", positive, "model.hidden")
+    flags.copy("--num-attention-heads", positive, "model.heads")
+    flags.copy("--encoder-seq-length --seq-length", positive, "model.seq_len")
+    flags.copy("--max-position-embeddings", positive, "model.max_positions")
+    flags.copy("--ffn-hidden-size", positive, "model.ffn_hidden", _swiglu_width(ledger))
+    flags.copy("--num-key-value-heads", positive, "model.kv_heads")
+    if flags.take("--group-query-attention", switch, "model.kv_heads"):
+        flags.copy("--num-query-groups", positive, "model.kv_heads", 1)
+    flags.ignore("--num-query-groups")
+    if flags.take("--untie-embeddings-and-output-weights", switch, "model.tied_embeddings"):
+        ledger.put("model.tied_embeddings", False)
+    flags.copy("--layernorm-epsilon --norm-epsilon", real, "model.norm_eps")
+    flags.copy("--rope-theta --rotary-base", real, "model.rope_theta")
+    flags.copy("--embed-layernorm", switch, "model.embedding_norm")
+    flags.copy("--init-method-std", real, "model.init_std")
+    flags.copy("--hidden-dropout", real, "model.dropout", 0.1)
+    flags.copy("--attention-dropout", real, "model.attention_dropout", 0.1)
+    flags.copy("--checkpoint-activations --activations-checkpoint-method", _on, "model.recompute")
+    # Selective recomputation only avoids attention's score matrix, which is never stored here.
+    if flags.left.get("--recompute-granularity") == "full":
+        flags.copy("--recompute-granularity", _on, "model.recompute")
+    flags.ignore("--recompute-granularity --recompute-activations")
+    head_size = flags.take("--kv-channels", positive, "model.heads")
+    if head_size and head_size * ledger.get("model.heads") != ledger.get("model.hidden"):
+        ledger.refuse("--kv-channels", f"is {head_size}, but must be the hidden size / the heads")
+
+
+def _on(_: object) -> bool:
+    return True
+
+
+def _family(flags: Settings, ledger: Ledger) -> str:
+    def choice(name: str, llama: str, gpt2: str = "") -> bool:
+        value = flags.take(name, str.lower, "model.family")
+        if value is not None and value not in (supported := f"{llama} {gpt2}".split()):
+            ledger.refuse(name, f"{shown(value)} is unsupported; use {' or '.join(supported)}")
+        return value in llama.split()
+
+    def given(names: str) -> bool:
+        return bool(flags.take(names, switch, "model.family"))
+
+    rotary = given("--use-rotary-position-embeddings")
+    rotary |= choice("--position-embedding-type", "rope rotary", "learned_absolute absolute")
+    traits = {
+        "--swiglu": given("--swiglu") | choice("--glu-activation", "swiglu"),
+        "--use-rotary-position-embeddings": rotary,
+        "--normalization rmsnorm": choice("--normalization", "rmsnorm", "layernorm"),
+        "--disable-bias-linear": given("--disable-bias-linear"),
+    }
+    if given("--no-position-embedding") and not rotary:
+        ledger.refuse("--no-position-embedding", "a model needs learned or rotary positions")
+    present = [name for name, is_set in traits.items() if is_set]
+    if missing := [name for name in traits if present and name not in present]:
+        ledger.refuse(
+            present[0],
+            f"is supported only in the llama family, which also has {', '.join(missing)}; "
+            f"add those, or remove {', '.join(present)} for gpt2",
+        )
+    return "llama" if present else "gpt2"
+
+
+def _swiglu_width(ledger: Ledger) -> int | None:
+    """Megatron rounds down to a multiple of 64, where the run spec's default rounds up."""
+    if ledger.get("model.family") != "llama":
+        return None
+    return int(8 * ledger.get("model.hidden") // (3 * 64) * 64) or None
+
+
+def import_vocabulary(flags: Settings, ledger: Ledger, locate: Callable[[str], str]) -> None:
+    kind = flags.left.get("--tokenizer-type", "GPT2BPETokenizer")
+    stated = "--vocab-size --padded-vocab-size --pad-vocab-size-to"
+    size = flags.take(stated, positive, "model.vocab_size")
+    vocab_file = flags.take("--vocab-file", locate, "model.vocab_size")
+    name = flags.take("--tokenizer-model --tokenizer-name-or-path", str, "data.tokenizer")
+    if name and kind in ("HFTokenizer", "HuggingFaceTokenizer", "PretrainedFromHF"):
+        ledger.put("data.tokenizer", locate(name) if Path(locate(name)).exists() else name)
+    elif size:
+        size += kind == "NullTokenizer"  # It adds an end-of-document token.
+    elif kind != "GPT2BPETokenizer":
+        ledger.refuse("--tokenizer-type", "its vocabulary's size is unknown; add --vocab-size")
+    elif vocab_file and Path(vocab_file).is_file():
+        size = _entries(Path(vocab_file))
+    else:
+        size = GPT2_VOCAB_SIZE
+        ledger.warnings.append(
+            f"The vocabulary file {vocab_file or '(--vocab-file)'} is absent, so GPT-2's "
+            f"{size:,} tokens are assumed; correct model.vocab_size if yours differs."
+        )
+    ledger.put("model.vocab_size", size)
+
+
+def _entries(vocab_file: Path) -> int:
+    try:
+        return len(json.loads(vocab_file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StagewatchError(f"cannot read {vocab_file} as a GPT-2 vocabulary: {error}") from None
+
+
+def import_layout(flags: Settings, ledger: Ledger, world_size: int | None) -> None:
+    flags.copy("--pipeline-model-parallel-size", positive, "parallel.pipeline", 1)
+    flags.copy("--model-parallel-size --tensor-model-parallel-size", positive, "parallel.tensor", 1)
+    sequence = "--context-parallel-size --ds-sequence-parallel-size"
+    flags.copy(sequence, positive, "parallel.sequence")
+    pipeline = ledger.get("parallel.pipeline")
+    replica = pipeline * ledger.get("parallel.tensor") * (ledger.get("parallel.sequence") or 1)
+    if world_size and world_size % replica == 0:
+        ledger.put("parallel.data", world_size // replica)
+    else:
+        ledger.put("parallel.data", 1)
+        found = f"starts {world_size}" if world_size else "does not say how many it starts"
+        ledger.warnings.append(
+            f"A replica of the model takes {replica} rank{'s' * (replica > 1)}, and the command "
+            f"{found}, so parallel.data is 1. Raising it uses more ranks, with the same result."
+        )
+
+    into = "parallel.virtual_stages"
+    virtual = flags.take("--num-virtual-stages-per-pipeline-rank", positive, into)
+    if layers := flags.take("--num-layers-per-virtual-pipeline-stage", positive, into):
+        virtual = ledger.get("model.layers") // pipeline // layers
+    if virtual and virtual > 1:
+        ledger.put("parallel", {"schedule": "interleaved", "virtual_stages": virtual})
+    flags.copy("--zero-stage", whole, "parallel.zero")
