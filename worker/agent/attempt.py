@@ -183,11 +183,13 @@ class Attempt:
         if care:
             ending += care.look(time.monotonic(), last=True)
             if outcome := care.outcome(succeeded=job.exit_code == 0):
-                killed = job.exit_code != 0
+                killed = True
                 ending.append(outcome)
-        if killed or job.exit_code == 0:
-            return [*ending, Ended(exit_code=job.exit_code, killed=killed)]
-        return [*ending, Ended(exit_code=job.exit_code, crash=crash or job.launcher_crash())]
+        if job.exit_code == 0:
+            return [*ending, Ended(exit_code=0)]
+        if crash is None and not killed:
+            crash = job.launcher_crash()
+        return [*ending, Ended(exit_code=job.exit_code, killed=killed, crash=crash)]
 
     def _end(self, job: Job) -> None:
         if not job.kill(UNKILLABLE_SECONDS):
