@@ -24,7 +24,7 @@ from .scrubbing import scrubbed
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-AFTER_CRASH_SECONDS = 3
+AFTER_CRASH_SECONDS = 10
 """For the other ranks' last words. torchrun would wait 30 s for one that cannot take SIGTERM."""
 UNKILLABLE_SECONDS = 30
 

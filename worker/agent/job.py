@@ -47,6 +47,7 @@ class Job(ExitStack):
             include_locals=self._lease.spec.watchdog.locals,
             log_tail=self.logs.tail,
             builtin_trainer=self._lease.spec.trainer is not None,
+            kill_after=self._lease.spec.watchdog.kill_after,
         )
         self.callback(self.watch.end)
         probe = self.watch.environment({})
