@@ -1,0 +1,49 @@
+"""A launcher like torchrun that imports torch once and forks its ranks, for a quarter of the cost.
+
+forkrun.py RANKS SCRIPT [ARGUMENT...]
+"""
+
+import os
+import runpy
+import signal
+import socket
+import sys
+
+import torch.distributed as dist
+
+
+def start_ranks(count, port):
+    """Returns the ranks' pids, and None in a rank."""
+    pids = []
+    for rank in map(str, range(count)):
+        if (pid := os.fork()) == 0:
+            os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(count))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True")
+            return None
+        pids.append(pid)
+    return pids
+
+
+def supervise(pids):
+    failed = False
+    while pids:
+        pid, status = os.waitpid(-1, 0)
+        pids.remove(pid)
+        if status and not failed:
+            failed = True
+            for other in pids:
+                os.kill(other, signal.SIGTERM)
+    return int(failed)
+
+
+listener = socket.create_server(("127.0.0.1", 0))
+address = listener.getsockname()
+if ranks := start_ranks(int(sys.argv[1]), address[1]):
+    store = dist.TCPStore(
+        *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    os._exit(supervise(ranks))
+listener.close()
+sys.argv = sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
