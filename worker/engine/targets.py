@@ -9,10 +9,13 @@ from stagewatch.client import Client
 from stagewatch.config import hub
 from stagewatch.config.check import parse_spec
 from stagewatch.config.load import load_spec
-from stagewatch.config.progress import Counters, finished, next_step
+from stagewatch.config.pace import Counters, Pace, counters_at
+from stagewatch.config.progress import finished
 from stagewatch.config.spec import RunSpec, TrainerSpec
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import Checkpoint
+
+from .checkpoint.manifest import MANIFEST_FILE
 
 
 def trainer_of_file(file: Path, overrides: Sequence[str], *, need_curriculum: bool) -> TrainerSpec:
@@ -42,10 +45,15 @@ def find_step(target: str, step: int, overrides: Sequence[str]) -> tuple[Trainer
 
 
 def find_checkpoint(target: str, step: int | None) -> Path:
-    if "/" in target or (Path(target) / "manifest.json").is_file():
+    if (Path(target) / MANIFEST_FILE).is_file():
         if step is not None:
             raise StagewatchError(f"--step picks a run's checkpoint, but {target} is a folder")
         return Path(target)
+    if target.startswith(("/", ".")) or ("/" in target and Path(target).exists()):
+        raise StagewatchError(
+            f"{target} is not a checkpoint folder: it has no {MANIFEST_FILE}; name the folder of "
+            "one step, or the run"
+        )
     with Client() as client:
         saved = client.checkpoints(target)
     folder = Path(_pick(saved, step, target).path)
@@ -85,9 +93,10 @@ def _counters_after(
         done = _counters_after(client, hub.complete(parent), parent_saved, fork)
     else:
         done = Counters()
-    while done.step < steps and not finished(trainer, done):
-        done = done.after(next_step(trainer, done))
-    return done
+    if done.step == steps:
+        return done
+    stop = trainer.stop.model_copy(update={"steps": min(steps, trainer.stop.steps or steps)})
+    return counters_at(Pace.of(trainer), stop, done)
 
 
 def _history(client: Client, name: str) -> tuple[TrainerSpec, list[Checkpoint]]:

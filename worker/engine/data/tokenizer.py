@@ -1,7 +1,6 @@
 """Text to token ids and back, by bytes or with a Hugging Face tokenizer."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import Any, Protocol
 
@@ -9,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagewatch.config import hub
+from stagewatch.config.architecture import BYTES_VOCAB_SIZE
 
 BYTES = "bytes"
-BYTES_END = 256
+BYTES_END = BYTES_VOCAB_SIZE - 1
 BYTES_END_TEXT = "<|endoftext|>"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
@@ -36,7 +36,7 @@ def open_tokenizer(name: str | None) -> Tokenizer:
 
 class ByteTokenizer:
     def __init__(self) -> None:
-        self.size = BYTES_END + 1
+        self.size = BYTES_VOCAB_SIZE
         self.ending = [BYTES_END]
         self.identity = BYTES
 
@@ -57,7 +57,8 @@ class HubTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
-        self.end_id = self._find_end(name)
+        ends = map(self._tokenizer.token_to_id, _end_tokens(name))
+        self.end_id: int | None = next((end for end in ends if end is not None), None)
         self.ending = list(self.encode(["\n\n"])[0]) if self.end_id is None else [self.end_id]
         self.identity = sha256(f"{self._tokenizer.to_str()}{self.ending}".encode()).hexdigest()
 
@@ -68,13 +69,11 @@ class HubTokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
-    def _find_end(self, name: str) -> int | None:
-        """tokenizer.json does not say which token ends a text; the files beside it may."""
-        declared = []
-        for filename in ("tokenizer_config.json", "special_tokens_map.json"):
-            path = hub.fetch(name, filename)
-            token = json.loads(path.read_bytes()).get("eos_token") if path else None
-            if token:
-                declared.append(token["content"] if isinstance(token, dict) else token)
-        ids = (self._tokenizer.token_to_id(token) for token in (*declared, *_USUAL_ENDS))
-        return next((found for found in ids if found is not None), None)
+
+def _end_tokens(name: str) -> Iterator[str]:
+    """tokenizer.json does not say which token ends a text; the files beside it may."""
+    for filename in ("tokenizer_config.json", "special_tokens_map.json"):
+        token = hub.fetch(name, filename) and hub.read_json(name, filename).get("eos_token")
+        if token:
+            yield token["content"] if isinstance(token, dict) else token
+    yield from _USUAL_ENDS

@@ -1,6 +1,5 @@
 """Finds, and if need be downloads, the files of a model or tokenizer. Needs no torch."""
 
-import json
 from pathlib import Path
 
 from stagewatch.config import hub
@@ -31,14 +30,13 @@ def tokenizer_files(name: str | None) -> list[Path]:
 def weight_files(name: str) -> list[Path]:
     if single := hub.fetch(name, WEIGHTS_FILE):
         return [single]
-    index = hub.fetch(name, INDEX_FILE)
-    if index is None:
+    if not hub.fetch(name, INDEX_FILE):
         raise StagewatchError(
             f"pretrained model {name} has no {WEIGHTS_FILE} and no {INDEX_FILE}; if its weights "
             "are in pytorch_model.bin, load it with transformers and call save_pretrained"
         )
     shards = []
-    for filename in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+    for filename in sorted(set(hub.read_json(name, INDEX_FILE)["weight_map"].values())):
         shard = hub.fetch(name, filename)
         if shard is None:
             raise StagewatchError(

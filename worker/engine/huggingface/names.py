@@ -54,12 +54,11 @@ def _gpt2(arch: Architecture) -> dict[str, Stored]:
 
 def _llama(arch: Architecture) -> dict[str, Stored]:
     hidden, ffn = arch.hidden, arch.ffn_hidden
-    kv_width = hidden // arch.heads * arch.kv_heads
     layer = {
         "input_layernorm": ("attn_norm", (hidden,)),
         "self_attn.q_proj": ("attn.q", (hidden, hidden)),
-        "self_attn.k_proj": ("attn.k", (kv_width, hidden)),
-        "self_attn.v_proj": ("attn.v", (kv_width, hidden)),
+        "self_attn.k_proj": ("attn.k", (arch.kv_hidden, hidden)),
+        "self_attn.v_proj": ("attn.v", (arch.kv_hidden, hidden)),
         "self_attn.o_proj": ("attn.out", (hidden, hidden)),
         "post_attention_layernorm": ("mlp_norm", (hidden,)),
         "mlp.gate_proj": ("mlp.gate", (ffn, hidden)),
