@@ -8,10 +8,14 @@ assert again.series("loss")[3] == run.series("loss")[3]
 import multiprocessing
 import os
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
+from subprocess import Popen
+from unittest.mock import patch
 
 from pydantic import TypeAdapter
 
@@ -23,20 +27,21 @@ from stagewatch.protocol.job import (
     JOB_DIR_VARIABLE,
     JOB_FILE,
     RECORDS_FOLDER,
+    TRAINER_MODULE,
     JobRecord,
     TrainerJob,
 )
+from stagewatch.worker.engine.rank import main
 from tests.support.waiting import free_port
 
+RECORD = TypeAdapter(JobRecord)
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["pytest", "stagewatch.worker.engine.rank", "stagewatch.worker.engine.loop", __name__]
-)
+FORKS.set_forkserver_preload(["pytest", "stagewatch.worker.engine.loop", __name__])
 
 
-def write_corpus(folder):
+def write_corpus(folder, characters=100_000):
     path = Path(folder) / "corpus.txt"
-    path.write_text("".join(topics[name] for name in sorted(topics))[:100_000], encoding="utf-8")
+    path.write_text("".join(topics[name] for name in sorted(topics))[:characters], encoding="utf-8")
     return path
 
 
@@ -63,12 +68,11 @@ def small_spec(corpus, **overrides):
 class Run:
     spec: TrainerSpec
     folder: Path
-    exit_codes: list[int]
 
     def records(self, kind):
-        files = sorted((self.folder / RECORDS_FOLDER).iterdir())
-        lines = [line for file in files for line in file.read_text().splitlines()]
-        records = map(TypeAdapter(JobRecord).validate_json, lines)
+        files = sorted(self.folder.glob(f"{RECORDS_FOLDER}/*"))
+        lines = [line for file in files for line in file.read_text().split("\n")[:-1]]
+        records = map(RECORD.validate_json, lines)
         return [record for record in records if record.type == kind]
 
     def series(self, name):
@@ -102,8 +106,10 @@ def write_job(folder, spec, resume_from=(), weights_only=False):
 
 
 def train(folder, spec, *, expect="completed", prepare=None, **job):
-    """Run one attempt. `prepare(rank)` runs first in each rank, and must be picklable."""
+    """Run one attempt on the CPU. `prepare(rank)` runs first in each rank, and must pickle."""
     write_job(folder, spec, **job)
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
+        forkserver.ensure_running()
     size, port = spec.parallel.ranks, free_port()
     ranks = [
         FORKS.Process(target=_rank, args=(folder, rank, size, port, prepare))
@@ -117,9 +123,34 @@ def train(folder, spec, *, expect="completed", prepare=None, **job):
         for rank in filter(FORKS.Process.is_alive, ranks):
             rank.kill()
             rank.join()
-    run = Run(spec, folder, [rank.exitcode for rank in ranks])
+    run = Run(spec, folder)
     assert (run.outcome and run.outcome.result) == expect, run.log
-    assert any(run.exit_codes) == (expect in ("failed", None)), run.log
+    assert any(rank.exitcode for rank in ranks) == (expect in ("failed", None)), run.log
+    return run
+
+
+@contextmanager
+def torchrun(folder, spec, module=TRAINER_MODULE, **job):
+    """Start an attempt as the agent does, on GPUs if there are any, and end it on leaving."""
+    write_job(folder, spec, **job)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    options = [f"--master-port={free_port()}", f"--nproc-per-node={spec.parallel.ranks}"]
+    environment = os.environ | {JOB_DIR_VARIABLE: str(folder), "OMP_NUM_THREADS": "1"}
+    with (
+        (folder / "rank-all.log").open("w") as log,
+        Popen(
+            [*launcher, *options, "-m", module], env=environment, stdout=log, stderr=log
+        ) as child,
+    ):
+        try:
+            yield child, Run(spec, folder)
+        finally:
+            child.terminate()
+
+
+def train_with_torchrun(folder, spec, **job):
+    with torchrun(folder, spec, **job) as (launcher, run):
+        assert launcher.wait() == 0, run.log
     return run
 
 
@@ -132,10 +163,6 @@ def _wait_for_all_or_a_failure(ranks):
 
 
 def _rank(folder, rank, size, port, prepare):
-    import torch
-
-    from stagewatch.worker.engine.rank import main
-
     log = os.open(folder / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -147,7 +174,6 @@ def _rank(folder, rank, size, port, prepare):
         LOCAL_WORLD_SIZE=str(size),
         GLOO_SOCKET_IFNAME="lo",
     )
-    torch.set_num_threads(1)
     if prepare:
         prepare(rank)
     sys.exit(main())

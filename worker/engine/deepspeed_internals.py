@@ -4,8 +4,11 @@ Its public way to a parameter's fp32 state gathers the whole of it on every repl
 where a rank's own partition lies lets it save and load that alone, with no communication.
 """
 
+import os
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 from torch import Tensor
@@ -24,9 +27,13 @@ class Partition:
     """In the parameter."""
 
 
-def forgo_compiled_collectives() -> None:
-    """On the CPU, DeepSpeed would otherwise spend a minute compiling a shared-memory all-reduce."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+def forgo_compilers() -> None:
+    """Keep DeepSpeed from start-up work for features that the trainer does not use."""
+    # It would probe for compilers and, on the CPU, spend a minute building an all-reduce.
+    deepspeed.ops.__compatible_ops__ = {}
+    # ZeRO imports the Muon optimizer, whose torch.compile decorators take seconds to load Inductor.
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import_module("deepspeed.runtime.zero.muon.original_muon")
 
 
 def master_buffers(engine: Any) -> list[Tensor]:

@@ -73,10 +73,11 @@ class Attempt:
         else:
             trainer.initialise()
         end = totals(self._spec, trainer.done)
+        dtype = str(trainer.dtype).removeprefix("torch.")
         records.announce(
             Started(step=trainer.done.step, total_steps=end.step if end else None),
             f"starting at step {trainer.done.step + 1} on {self._spec.parallel.ranks} "
-            f"{trainer.topology.device.type} rank(s) in {str(trainer.dtype).removeprefix('torch.')}",
+            f"{trainer.topology.device.type} rank(s) in {dtype}",
         )
         if self._spec.validation.every and not trainer.corpus.validation_size:
             records.warn(

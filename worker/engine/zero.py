@@ -85,7 +85,7 @@ class Zero:
 
 def start_deepspeed(dtype: torch.dtype) -> None:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    internals.forgo_compiled_collectives()
+    internals.forgo_compilers()
     deepspeed.init_distributed(dist_init_required=False)
     if dtype not in deepspeed.get_accelerator().supported_dtypes():
         name = "fp16" if dtype == torch.float16 else "bf16"

@@ -99,6 +99,7 @@ def _write_part(path: Path, tensors: dict[str, Tensor], manifest: Manifest) -> _
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file(tensors, path)
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
         _flush(path)
         names = sorted({parse_key(key)[0] for key in tensors})
         size, sha256 = path.stat().st_size, digest(path)
