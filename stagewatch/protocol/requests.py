@@ -26,6 +26,8 @@ class FromConfig(Changes):
     config: str
     version: int | None = Field(default=None, ge=1, lt=2**31)
     """Default: the newest."""
+    name: str | None = None
+    """The run's; short for `overrides.name`."""
 
 
 class Resume(Changes):

@@ -219,6 +219,11 @@ class Stored(Message):
     created_at: datetime
 
 
+class CurriculumPreview(Message):
+    steps: list[int]
+    lengths: list[int]
+
+
 class Token(Message):
     id: str
     name: str

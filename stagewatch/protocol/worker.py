@@ -9,9 +9,9 @@
 Orders state what should be, and are repeated until it is so: a lost reply does no harm.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stagewatch.config.spec import RunSpec
 from stagewatch.diagnosis.evidence import NodeEvidence
@@ -23,13 +23,13 @@ from .ranks import Crash, RankPulse
 class Registration(Message):
     """A name that registers again keeps its id, and can deliver what its spool still holds."""
 
-    name: str
+    name: str = Field(min_length=1, max_length=255)
     incarnation: str
     """Random for each agent process. Heartbeats of an earlier one get 409."""
-    host: str
+    host: str = Field(min_length=1, max_length=255)
     address: str
     """Where the ranks of other nodes reach this one."""
-    slots: int
+    slots: int = Field(ge=1, le=4096)
     gpus: list[str] = Field(default_factory=list)
     """The model of each slot's GPU; empty for CPU slots."""
     checkpoint_root: str
@@ -76,7 +76,7 @@ class Lease(Message):
     master_address: str
     master_port: int | None
     run_dir: str
-    """The run's checkpoint folder. The trainer writes to `attempt-N` in it, a script to `script`."""
+    """The run's own folder. The trainer writes to `attempt-N` in it, a script to `script`."""
     resume_from: list[str] = Field(default_factory=list)
     weights_only: bool = False
 
@@ -105,6 +105,12 @@ class SeriesPoints(Message):
     steps: list[int]
     times: list[float]
     values: list[float]
+
+    @model_validator(mode="after")
+    def _same_length(self) -> Self:
+        if not len(self.steps) == len(self.times) == len(self.values):
+            raise ValueError("steps, times and values must have the same length")
+        return self
 
 
 class Points(Message):
@@ -140,7 +146,7 @@ class Delivery(Message):
     """Records are numbered from 0 for each attempt and worker, and each counts once."""
 
     attempt_id: str
-    first: int
+    first: int = Field(ge=0)
     records: list[Record]
     clock: float | None = None
     """The worker's time when it sends this, by which the service corrects the records' times."""

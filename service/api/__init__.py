@@ -1,0 +1,1 @@
+"""The HTTP routes. They parse and authorise; the modules behind them decide."""

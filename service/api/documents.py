@@ -1,0 +1,117 @@
+"""Stored run configs and curricula, whose routes are alike."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query
+
+from stagewatch.config.check import parse_curriculum
+from stagewatch.config.plan import curriculum_curve
+from stagewatch.protocol.views import CurriculumPreview, Page, Stored
+
+from .. import documents
+from ..errors import Invalid
+from ..runs.submission import resolve
+from ..store.database import Tx
+from .auth import CAN_READ, TheService, Writer
+from .parameters import DOCUMENT_BODY, LARGEST, Cursor, Document, Limit, page_of
+from .routing import guarded_router
+
+MAX_NAME_LENGTH = 200
+Version = Annotated[int | None, Query(ge=1, le=LARGEST, description="Default: the newest.")]
+Check = Callable[[Tx, dict[str, Any]], dict[str, Any]]
+"""Refuses a bad document, and gives a good one in the form in which it is stored."""
+
+
+def _check_config(tx: Tx, data: dict[str, Any]) -> dict[str, Any]:
+    """Kept as written, so that the defaults follow a run's overrides."""
+    resolve(tx, data)
+    return data
+
+
+def _check_curriculum(_tx: Tx, data: dict[str, Any]) -> dict[str, Any]:
+    return parse_curriculum(data).model_dump(mode="json", exclude_none=True)
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip():
+        raise Invalid("name", 'is missing; send {"name": NAME, "spec": {...}}')
+    if len(name) > MAX_NAME_LENGTH or "/" in name or not name.isprintable() or not name.strip("."):
+        raise Invalid("name", f"must be at most {MAX_NAME_LENGTH} printable characters, without /")
+    return name
+
+
+def _content(kind: documents.Kind, body: dict[str, Any]) -> dict[str, Any]:
+    """The body itself, or the one group that it wraps. A `Stored` can be sent back as it came."""
+    rest = {key: value for key, value in body.items() if key != "name"}
+    wrapped = rest.keys() - {"version", "owner", "created_at"}
+    if len(wrapped) == 1 and (key := wrapped.pop()) in ("spec", "schedule", kind):
+        if not isinstance(content := body[key], dict):
+            raise Invalid(key, "must be a group of `key: value` pairs")
+        return content
+    return rest
+
+
+def _router(kind: documents.Kind, plural: str, check: Check) -> APIRouter:
+    router = guarded_router(f"/v1/{plural}", plural, CAN_READ)
+    adding: dict[str, Any] = {"status_code": 201, "openapi_extra": DOCUMENT_BODY}
+
+    @router.post("", name=f"create_{kind}", **adding)
+    def create(service: TheService, caller: Writer, body: Document, name: str = "") -> Stored:
+        return add_version(service, caller, body, name or body.get("name", ""))
+
+    @router.put("/{name}", name=f"put_{kind}", **adding)
+    @router.post("/{name}/versions", name=f"add_{kind}_version", **adding)
+    def add_version(service: TheService, caller: Writer, body: Document, name: str) -> Stored:
+        name = _checked_name(name)
+        with service.db.read() as tx:
+            content = check(tx, _content(kind, body))
+        with service.db.write() as tx:
+            return documents.add_version(tx, kind, name, content, caller)
+
+    @router.get("", name=f"list_{plural}")
+    def list_newest(
+        service: TheService, cursor: Cursor = None, limit: Limit = 1000
+    ) -> Page[Stored]:
+        with service.db.read() as tx:
+            return page_of(documents.newest_versions(tx, kind), cursor, limit)
+
+    @router.get("/{name}", name=f"get_{kind}")
+    def get(service: TheService, name: str, version: Version = None) -> Stored:
+        with service.db.read() as tx:
+            return documents.view(documents.get(tx, kind, name, version))
+
+    @router.get("/{name}/versions", name=f"list_{kind}_versions")
+    def list_versions(
+        service: TheService, name: str, cursor: Cursor = None, limit: Limit = 1000
+    ) -> Page[Stored]:
+        with service.db.read() as tx:
+            return page_of(documents.versions(tx, kind, name), cursor, limit)
+
+    @router.get("/{name}/versions/{version}", name=f"get_{kind}_version")
+    def get_version(
+        service: TheService, name: str, version: Annotated[int, Path(ge=1, le=LARGEST)]
+    ) -> Stored:
+        return get(service, name, version)
+
+    @router.delete("/{name}", status_code=204, name=f"delete_{kind}")
+    def delete(service: TheService, caller: Writer, name: str) -> None:
+        with service.db.write() as tx:
+            documents.delete(tx, kind, name, caller)
+
+    return router
+
+
+configs = _router("config", "configs", _check_config)
+curricula = _router("curriculum", "curricula", _check_curriculum)
+
+
+@curricula.get("/{name}/preview")
+def preview_curriculum(
+    service: TheService, name: str, version: Version = None
+) -> CurriculumPreview:
+    """Empty for a curriculum that leaves its `end` to the run."""
+    with service.db.read() as tx:
+        stored = documents.get(tx, "curriculum", name, version)
+    curve = curriculum_curve(parse_curriculum(stored.spec))
+    return CurriculumPreview(steps=curve.steps, lengths=curve.seq_len)

@@ -1,0 +1,61 @@
+"""Workers and quarantines, for people."""
+
+from stagewatch.protocol.views import Page, Quarantine, Worker
+
+from ..fleet import quarantine, workers
+from ..runs.recovery import Stop
+from .auth import CAN_READ, IS_ADMIN, Admin, TheService
+from .parameters import Cursor, Limit, page_of
+from .routing import guarded_router
+
+router = guarded_router("/v1", "workers", CAN_READ)
+
+
+@router.get("/workers")
+def list_workers(service: TheService, cursor: Cursor = None, limit: Limit = 1000) -> Page[Worker]:
+    with service.db.read() as tx:
+        return page_of(workers.listed(tx, service.settings), cursor, limit)
+
+
+@router.get("/workers/{worker}")
+def get_worker(service: TheService, worker: str) -> Worker:
+    with service.db.read() as tx:
+        return workers.show(tx, service.settings, workers.find(tx, worker).id)
+
+
+@router.post("/workers/{worker}/drain")
+def drain_worker(service: TheService, caller: Admin, worker: str, requeue: bool = False) -> Worker:
+    """It gets no new runs. With `requeue`, those it has save and start again elsewhere."""
+    with service.db.write() as tx:
+        found = workers.find(tx, worker)
+        workers.set_draining(tx, found, True)
+        if requeue:
+            why = Stop(cause="requeue", reason=f"{found.name} is drained", actor=caller.name)
+            workers.requeue_runs(tx, service.settings, found.id, why)
+        return workers.show(tx, service.settings, found.id)
+
+
+@router.post("/workers/{worker}/undrain", dependencies=[IS_ADMIN])
+def undrain_worker(service: TheService, worker: str) -> Worker:
+    with service.db.write() as tx:
+        found = workers.find(tx, worker)
+        workers.set_draining(tx, found, False)
+        return workers.show(tx, service.settings, found.id)
+
+
+@router.delete("/workers/{worker}", status_code=204, dependencies=[IS_ADMIN])
+def remove_worker(service: TheService, worker: str) -> None:
+    with service.db.write() as tx:
+        workers.remove(tx, service.settings, workers.find(tx, worker))
+
+
+@router.get("/quarantines")
+def list_quarantines(service: TheService) -> Page[Quarantine]:
+    with service.db.read() as tx:
+        return Page(items=quarantine.listed(tx))
+
+
+@router.delete("/quarantines/{host}", status_code=204, dependencies=[IS_ADMIN])
+def lift_quarantine(service: TheService, host: str) -> None:
+    with service.db.write() as tx:
+        quarantine.lift(tx, host)

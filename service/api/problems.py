@@ -1,0 +1,93 @@
+"""Every error leaves as RFC 9457 problem JSON."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+from itertools import islice
+
+import sqlalchemy as sa
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from stagewatch.config.check import SpecError
+from stagewatch.errors import StagewatchError
+from stagewatch.protocol.views import FieldError, Problem
+from stagewatch.report.wording import printable
+
+from ..errors import Invalid, Refusal
+
+MAX_ERRORS = 50
+logger = logging.getLogger(__name__)
+
+
+def install(app: FastAPI) -> None:
+    for kind in (
+        StagewatchError,
+        RequestValidationError,
+        HTTPException,
+        ClientDisconnect,
+        OverflowError,
+        sa.exc.SQLAlchemyError,
+        Exception,
+    ):
+        app.add_exception_handler(kind, _respond)
+
+
+def as_request_error(error: ValidationError) -> RequestValidationError:
+    """For a body that a route validates itself."""
+    return RequestValidationError(error.errors())
+
+
+async def _respond(_request: Request, error: Exception) -> Response:
+    match error:
+        case SpecError():
+            return _invalid(error.errors)
+        case Invalid():
+            return _invalid([(error.field, error.message)])
+        case RequestValidationError():
+            # Pydantic's messages leave the input out, which may be a secret.
+            return _invalid((_field(found["loc"]), found["msg"]) for found in error.errors())
+        case Refusal():
+            challenge = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+            return _problem(error.status, str(error), headers=challenge)
+        case StagewatchError():
+            return _invalid([("", str(error))])
+        case HTTPException():
+            return _problem(error.status_code, error.detail, headers=error.headers)
+        case ClientDisconnect():
+            return _problem(400, "the request broke off")
+        case OverflowError() | sa.exc.DataError():
+            return _invalid([("", "a number is too large to store")])
+        case sa.exc.OperationalError() | sa.exc.TimeoutError() | sa.exc.InterfaceError():
+            logger.warning("the database failed a request: %s", getattr(error, "orig", error))
+            return _problem(503, "the database is not available; try again", {"Retry-After": "1"})
+    logger.error("a request failed", exc_info=error)
+    return _problem(500, "the server failed; its log says why")
+
+
+def _field(location: tuple[str | int, ...]) -> str:
+    inside = location[1:] if location[:1] in (("body",), ("query",), ("path",)) else location
+    return ".".join(map(str, inside or location))[:200]
+
+
+def _invalid(errors: Iterable[tuple[str, str]]) -> Response:
+    found = [
+        FieldError(field=printable(field), message=printable(message))
+        for field, message in islice(errors, MAX_ERRORS)
+    ]
+    lines = (f"{error.field}: {error.message}" if error.field else error.message for error in found)
+    return _problem(422, "\n".join(lines), errors=found)
+
+
+def _problem(
+    status: int,
+    detail: str,
+    headers: Mapping[str, str] | None = None,
+    errors: Iterable[FieldError] = (),
+) -> Response:
+    title = HTTPStatus(status).phrase
+    problem = Problem(title=title, status=status, detail=printable(detail), errors=list(errors))
+    return Response(problem.model_dump_json(), status, headers, "application/problem+json")

@@ -1,0 +1,70 @@
+"""Stored reports, and the diagnosis of pasted evidence."""
+
+from fastapi import Response
+from fastapi.responses import HTMLResponse
+from pydantic import ValidationError
+
+from stagewatch.diagnosis.diagnose import diagnose
+from stagewatch.diagnosis.parsing.read import read_evidence
+from stagewatch.protocol.requests import Pasted
+from stagewatch.protocol.views import RunReport
+from stagewatch.report.html import render_html
+from stagewatch.report.markdown import render_markdown
+from stagewatch.report.model import Report
+
+from .. import reports
+from .auth import CAN_READ, TheService
+from .parameters import RawBody
+from .routing import guarded_router
+
+router = guarded_router("/v1", "reports", CAN_READ)
+
+_EVIDENCE_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/json": {"schema": Pasted.model_json_schema()},
+            "text/plain": {"schema": {"type": "string"}},
+        },
+    }
+}
+
+
+@router.get("/reports/{report_id}")
+def get_report(service: TheService, report_id: str) -> RunReport:
+    with service.db.read() as tx:
+        return reports.get(tx, report_id)
+
+
+@router.get("/reports/{report_id}/bundle", response_class=Response)
+def download_bundle(service: TheService, report_id: str) -> Response:
+    with service.db.read() as tx:
+        bundle = reports.bundle_json(tx, report_id)
+    return Response(bundle, media_type="application/json", headers=_saved_as(f"{report_id}.json"))
+
+
+@router.get("/reports/{report_id}/markdown", response_class=Response)
+def get_report_as_markdown(service: TheService, report_id: str) -> Response:
+    return Response(render_markdown(get_report(service, report_id)), media_type="text/markdown")
+
+
+@router.get("/reports/{report_id}/html", response_class=HTMLResponse)
+def download_report_as_html(service: TheService, report_id: str) -> HTMLResponse:
+    page = render_html(get_report(service, report_id))
+    return HTMLResponse(page, headers=_saved_as(f"{report_id}.html"))
+
+
+@router.post("/diagnose", openapi_extra=_EVIDENCE_BODY)
+def diagnose_evidence(body: RawBody) -> Report:
+    """Dumps, logs or an evidence bundle, as they are or in the JSON form. Nothing is stored."""
+    text = body.decode("utf-8-sig", errors="replace")
+    try:
+        pasted = Pasted.model_validate_json(text)
+    except ValidationError:
+        pasted = Pasted(text=text)
+    sources = [*pasted.files.items(), *([("pasted text", pasted.text)] if pasted.text else [])]
+    return diagnose(read_evidence(sources))
+
+
+def _saved_as(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="stagewatch-{name}"'}

@@ -1,0 +1,80 @@
+"""What every API route does first: check the token, then read a body of bounded size."""
+
+import codecs
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import pydantic_core
+from fastapi import APIRouter, Request, Response, params
+from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+
+from stagewatch.protocol.requests import MAX_CODE_BYTES
+from stagewatch.protocol.views import Problem
+
+from .auth import authenticate
+
+MIB = 2**20
+MAX_BODY_BYTES = MIB
+LARGER_BODIES = {
+    "/v1/code/{sha256}": MAX_CODE_BYTES,
+    "/v1/diagnose": 64 * MIB,
+    "/v1/workers/{worker_id}/evidence": 64 * MIB,
+    "/v1/workers/{worker_id}/records": 32 * MIB,
+}
+
+
+class _BoundedRequest(Request):
+    limit: int
+    _content: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._content is None:
+            self._refuse_above(int(self.headers.get("content-length", 0)))
+            parts, size = [], 0
+            async for part in self.stream():
+                parts.append(part)
+                self._refuse_above(size := size + len(part))
+            self._content = b"".join(parts)
+        return self._content
+
+    async def json(self) -> Any:
+        """Unlike the standard library's, this parser bounds nesting and refuses broken Unicode."""
+        try:
+            return pydantic_core.from_json((await self.body()).removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise HTTPException(422, f"the body is not valid JSON: {error}") from None
+
+    def _refuse_above(self, size: int) -> None:
+        # FastAPI lets only this class of error out of its reading of a body.
+        if size > self.limit:
+            raise HTTPException(
+                413, f"the body is over this route's limit of {self.limit // MIB} MiB"
+            )
+
+
+class _GuardedRoute(APIRoute):
+    """FastAPI would read and parse a stranger's body before any dependency could turn them away."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        limit = LARGER_BODIES.get(self.path, MAX_BODY_BYTES)
+
+        async def guarded(request: Request) -> Response:
+            request.state.caller = await run_in_threadpool(authenticate, request)
+            bounded = _BoundedRequest(request.scope, request.receive)
+            bounded.limit = limit
+            return await handle(bounded)
+
+        return guarded
+
+
+def guarded_router(prefix: str, tag: str, *roles: params.Depends) -> APIRouter:
+    return APIRouter(
+        prefix=prefix,
+        tags=[tag],
+        dependencies=roles,
+        route_class=_GuardedRoute,
+        responses={"4XX": {"model": Problem, "description": "A refusal, as problem JSON"}},
+    )

@@ -1,0 +1,1 @@
+"""Workers, and the scheduling of runs onto their slots."""

@@ -1,0 +1,151 @@
+"""A worker's heartbeat, and the orders that answer it.
+
+This is the busiest path of a large fleet, so its statements are built once.
+"""
+
+import sqlalchemy as sa
+
+from stagewatch.config.spec import RunSpec
+from stagewatch.protocol.views import FINISHED_STATES
+from stagewatch.protocol.worker import Assignment, AttemptPulse, Ended, Heartbeat, Lease, Orders
+
+from ..errors import Conflict
+from ..runs import attempts, supervision
+from ..runs.recovery import Stop
+from ..settings import ServiceSettings
+from ..store import tables
+from ..store.database import Row, Tx
+from ..store.tables import placements, prunes, runs
+from .liveness import begin_grace
+from .workers import requeue_runs
+
+HEARTBEATS_PER_SECOND = 100
+"""What a large fleet is asked to send in all."""
+LONGEST_INTERVAL = 5
+SHORTEST_INTERVAL = 0.5
+"""While something waits on the worker: a start, a stop or a stall."""
+MAX_PRUNES = 100
+
+_WORKER = sa.bindparam("worker")
+_ATTEMPT = tables.attempts.c
+_HELD = (
+    sa.select(
+        *placements.c["id", "attempt_id", "node_rank", "slots", "lost"],
+        *placements.c["pulse_at", "stalled_seconds", "owed_capture"],
+        *_ATTEMPT["run_id", "ended_at", "want", "master_port", "stall_id"],
+        runs.c.state,
+    )
+    .select_from(placements.join(tables.attempts).join(runs))
+    .where(placements.c.worker_id == _WORKER, placements.c.released == sa.false())
+)
+_HEARD = tables.workers.update().where(tables.workers.c.id == _WORKER)
+_PULSED = placements.update().where(placements.c.id == sa.bindparam("placement"))
+_PRUNES = sa.select(prunes.c.path).where(prunes.c.worker_id == _WORKER).limit(MAX_PRUNES)
+_ONLINE = sa.select(sa.func.count()).where(tables.workers.c.last_heartbeat > sa.bindparam("since"))
+
+
+def beat(tx: Tx, settings: ServiceSettings, worker: Row, heartbeat: Heartbeat) -> Orders:
+    if heartbeat.incarnation != worker.incarnation:
+        raise Conflict(
+            f"another agent has registered as {worker.name}; give each worker a name of its own"
+        )
+    online = tx.scalar(_ONLINE, since=tx.now - settings.silent_after)
+    if not online and tx.now - worker.last_heartbeat > settings.worker_timeout:
+        begin_grace(tx, settings)  # The service itself may have been cut off.
+    tx.execute(
+        _HEARD, {"worker": worker.id, "last_heartbeat": tx.now, "leaving": heartbeat.leaving}
+    )
+    if heartbeat.pruned:
+        done = prunes.c.path.in_(heartbeat.pruned[:MAX_PRUNES])
+        tx.execute(prunes.delete().where(prunes.c.worker_id == worker.id, done))
+
+    pulses = {pulse.attempt_id: pulse for pulse in heartbeat.attempts}
+    held = tx.all(_HELD, worker=worker.id)
+    for node in held:
+        if pulse := pulses.get(node.attempt_id):
+            _take_pulse(tx, node, pulse)
+    if heartbeat.leaving:
+        why = Stop(cause="requeue", reason=f"the worker {worker.name} is leaving")
+        requeue_runs(tx, settings, worker.id, why)
+    if heartbeat.leaving or any(n.state != "running" or n.attempt_id not in pulses for n in held):
+        _release_absent(tx, settings, worker.id, set(pulses))
+        held = tx.all(_HELD, worker=worker.id)
+
+    live = [node for node in held if node.ended_at is None and not node.lost]
+    prune = tx.column(_PRUNES, worker=worker.id)
+    return Orders(
+        assignments=[_assignment(tx, node, node.attempt_id in pulses) for node in live],
+        prune=prune,
+        interval=_interval(settings, online, live),
+        dismissed=worker.only_run is not None and not prune and _is_over(tx, worker.only_run),
+    )
+
+
+def _take_pulse(tx: Tx, node: Row, pulse: AttemptPulse) -> None:
+    values: dict[str, object] = {"pulse_at": tx.now, "stalled_seconds": pulse.stalled_seconds}
+    if pulse.ranks:
+        values["ranks"] = [rank.model_dump(exclude_defaults=True) for rank in pulse.ranks]
+    tx.execute(_PULSED, {"placement": node.id, **values})
+    if node.ended_at is not None or node.lost:
+        return
+    if node.node_rank == 0 and node.master_port is None and pulse.master_port is not None:
+        tx.update(tables.attempts, node.attempt_id, master_port=pulse.master_port)
+    if node.state == "starting" and any(rank.state != "starting" for rank in pulse.ranks):
+        attempts.note_running(tx, node.run_id)
+    if node.stall_id and node.want != "kill" and _shows_progress(node, pulse):
+        supervision.note_progress(tx, node.attempt_id)
+
+
+def _shows_progress(node: Row, pulse: AttemptPulse) -> bool:
+    """A stall that has become shorter is a new one."""
+    if pulse.stalled_seconds is None:
+        return any(rank.state != "exited" for rank in pulse.ranks)
+    return node.stalled_seconds is not None and pulse.stalled_seconds < node.stalled_seconds
+
+
+def _release_absent(tx: Tx, settings: ServiceSettings, worker_id: str, named: set[str]) -> None:
+    """An attempt that the worker does not name has no processes there."""
+    for node in tx.all(_HELD, worker=worker_id):
+        awaits_lease = node.pulse_at is None and node.want == "run" and node.ended_at is None
+        if node.attempt_id not in named and not awaits_lease:
+            attempts.node_ended(tx, settings, node.id, Ended(exit_code=None, killed=True))
+
+
+def _assignment(tx: Tx, node: Row, named: bool) -> Assignment:
+    can_start = not named and (node.node_rank == 0 or node.master_port is not None)
+    return Assignment(
+        attempt_id=node.attempt_id,
+        want=node.want,
+        lease=_lease(tx, node) if can_start else None,
+        capture=node.owed_capture if named else None,
+    )
+
+
+def _lease(tx: Tx, node: Row) -> Lease:
+    attempt, run = tx.get(tables.attempts, node.attempt_id), tx.get(runs, node.run_id)
+    return Lease(
+        run_id=run.id,
+        attempt=attempt.number,
+        spec=RunSpec.model_validate(run.spec),
+        slots=node.slots,
+        node_rank=node.node_rank,
+        nodes=run.ranks // len(node.slots),
+        master_address=attempt.master_address,
+        master_port=attempt.master_port,
+        run_dir=run.run_dir,
+        resume_from=attempt.resume_from,
+        weights_only=attempt.weights_only,
+    )
+
+
+def _interval(settings: ServiceSettings, online: int, live: list[Row]) -> float:
+    shared = min(online / HEARTBEATS_PER_SECOND, LONGEST_INTERVAL, settings.silent_after / 2)
+    if any(node.state != "running" or node.stalled_seconds is not None for node in live):
+        # When a whole large fleet stalls at once, the service must still keep up.
+        return max(min(SHORTEST_INTERVAL, settings.heartbeat_interval), shared / 2)
+    return max(settings.heartbeat_interval, shared)
+
+
+def _is_over(tx: Tx, run_id: str) -> bool:
+    state = tx.scalar(sa.select(runs.c.state).where(runs.c.id == run_id))
+    return state is None or state == "paused" or state in FINISHED_STATES

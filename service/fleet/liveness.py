@@ -1,0 +1,48 @@
+"""When a worker counts as silent or lost, and when a deadline has passed."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import sqlalchemy as sa
+
+from ..settings import ServiceSettings
+from ..store.database import Tx
+from ..store.tables import grace, workers
+
+_GRACE_AND_LAST_HEARTBEAT = sa.select(
+    sa.select(grace.c.until).scalar_subquery(),
+    sa.select(sa.func.max(workers.c.last_heartbeat)).scalar_subquery(),
+)
+
+
+@dataclass(frozen=True)
+class Liveness:
+    settings: ServiceSettings
+    now: float
+    in_grace: bool
+    last_heartbeat: float
+    """Of any worker."""
+
+    @classmethod
+    def of(cls, tx: Tx, settings: ServiceSettings) -> Self:
+        until, last_heartbeat = tx.execute(_GRACE_AND_LAST_HEARTBEAT).one()
+        return cls(settings, tx.now, tx.now < (until or 0), last_heartbeat or 0)
+
+    @property
+    def hears_anyone(self) -> bool:
+        return not self.silent(self.last_heartbeat)
+
+    def silent(self, heard_at: float) -> bool:
+        return self.now - heard_at > self.settings.silent_after
+
+    def lost(self, heard_at: float) -> bool:
+        return self.expired(heard_at + self.settings.worker_timeout)
+
+    def expired(self, deadline: float) -> bool:
+        return self.now > deadline and not self.in_grace
+
+
+def begin_grace(tx: Tx, settings: ServiceSettings) -> None:
+    """Give workers time to call, after a time in which the service may not have heard them."""
+    tx.execute(grace.delete())
+    tx.insert(grace, id=1, until=tx.now + settings.start_grace)

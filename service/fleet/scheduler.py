@@ -1,0 +1,69 @@
+"""Starts queued runs, and tells the others why they wait."""
+
+import sqlalchemy as sa
+
+from ..context import Service
+from ..runs import attempts
+from ..runs.state import UNSCHEDULED
+from ..store.database import Tx
+from ..store.tables import runs, slot_claims, workers
+from .capacity import demand_of, ready_nodes
+from .placement import Node, schedule
+
+_QUEUED = runs.c.state == "queued"
+_QUEUE = (
+    sa.select(
+        *runs.c["id", "ranks", "node_multiple", "nodes", "dedicated"],
+        *runs.c["home_worker", "not_before", "waiting"],
+    )
+    .where(_QUEUED)
+    .order_by(runs.c.priority.desc(), runs.c.number)
+)
+_QUEUE_SIZES = sa.select(
+    sa.func.count(),
+    sa.func.count().filter(runs.c.not_before > sa.bindparam("now")),
+    sa.func.count().filter(runs.c.waiting == UNSCHEDULED),
+).where(_QUEUED)
+_SET_WAITING = runs.update().where(runs.c.id == sa.bindparam("run"))
+
+
+class Scheduler:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._settled: object = None
+        """What the last pass that started nothing saw. The same again needs no pass."""
+
+    def tick(self) -> None:
+        db, settings = self._service.db, self._service.settings
+        with db.read() as tx:
+            queued, backing_off, new = tx.execute(_QUEUE_SIZES, {"now": tx.now}).one()
+            if not queued:
+                return
+            seen = (queued, backing_off, ready_nodes(tx, settings))
+        if new or seen != self._settled:
+            with db.write() as tx:
+                started = _pass(tx, ready_nodes(tx, settings))
+            self._settled = None if started else seen
+
+
+def _pass(tx: Tx, fleet: list[Node]) -> bool:
+    queue = {run.id: run for run in tx.all(_QUEUE)}
+    result = schedule((demand_of(run, tx.now) for run in queue.values()), fleet)
+    for run_id, worker_ids in result.starts.items():
+        each = queue[run_id].ranks // len(worker_ids)
+        attempts.start(tx, run_id, {id: _free_slots(tx, id)[:each] for id in worker_ids})
+    changed = [
+        {"run": run_id, "waiting": why}
+        for run_id, why in result.waits.items()
+        if why != queue[run_id].waiting
+    ]
+    if changed:
+        tx.execute(_SET_WAITING, changed)
+    return bool(result.starts)
+
+
+def _free_slots(tx: Tx, worker_id: str) -> list[int]:
+    taken = set(
+        tx.column(sa.select(slot_claims.c.slot).where(slot_claims.c.worker_id == worker_id))
+    )
+    return [slot for slot in range(tx.get(workers, worker_id).slots) if slot not in taken]

@@ -1,0 +1,114 @@
+"""Prometheus metrics. Those of runs and workers come from the database, so all servers agree."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+import sqlalchemy as sa
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stagewatch.protocol.views import RunState
+
+from .context import Service
+from .fleet import quarantine, workers
+from .runs import goodput, lookup
+from .store.database import Row, Tx
+from .store.tables import outbox, reports, runs
+
+ACTIVE_STATES = ("starting", "running", "stalled", "stopping")
+WORKER_STATES = ("ready", "draining", "quarantined", "offline")
+
+
+class Monitor(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self.request_seconds = Histogram(
+            "stagewatch_request_seconds",
+            "Time until this server began its answer",
+            ["route", "status"],
+            registry=self._registry,
+        )
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        with self._service.db.read() as tx:
+            yield from _of_runs(tx)
+            yield from _of_active_runs(tx)
+            yield from _of_fleet(tx, self._service)
+
+
+class TimedRequests:
+    def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
+        self._app = app
+        self._seconds = monitor.request_seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+
+        async def timing(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = getattr(scope.get("route"), "name", "none")
+                self._seconds.labels(route, message["status"]).observe(
+                    time.perf_counter() - started
+                )
+            await send(message)
+
+        await self._app(scope, receive, timing)
+
+
+def _gauge(name: str, meaning: str, labels: str, values: dict[tuple[str, ...], float]) -> Metric:
+    gauge = GaugeMetricFamily(f"stagewatch_{name}", meaning, labels=labels.split())
+    for label_values, value in values.items():
+        gauge.add_metric(label_values, value)
+    return gauge
+
+
+def _of_runs(tx: Tx) -> Iterator[Metric]:
+    counts = lookup.counts(tx)
+    yield _gauge("runs", "Runs", "state", {(s,): counts.get(s, 0) for s in get_args(RunState)})
+    by = (reports.c.status, reports.c.cause)
+    found = tx.all(sa.select(*by, sa.func.count()).group_by(*by))
+    yield _gauge("reports", "Stored reports", "status cause", {(s, c): n for s, c, n in found})
+    pending = tx.scalar(sa.select(sa.func.count()).select_from(outbox))
+    yield _gauge("webhook_messages_pending", "Messages not yet delivered", "", {(): pending})
+
+
+def _of_active_runs(tx: Tx) -> Iterator[Metric]:
+    rows = tx.all(runs.select().where(runs.c.state.in_(ACTIVE_STATES)))
+    active: dict[tuple[str, ...], Row] = {(run.id, run.name): run for run in rows}
+    for name, meaning, value in (
+        ("step", "The last step", lambda run: run.step),
+        ("attempt", "The number of the attempt", lambda run: run.attempts),
+        ("stalled", "1 while it is stalled", lambda run: run.state == "stalled"),
+        ("loss", "The latest loss", lambda run: run.latest.get("loss")),
+        ("tokens_per_second", "Throughput", lambda run: run.latest.get("tokens_per_second")),
+    ):
+        values = {key: known for key, run in active.items() if (known := value(run)) is not None}
+        yield _gauge(f"run_{name}", f"{meaning}, of an active run", "run name", values)
+    seconds = {
+        (*key, part): spent
+        for key, run in active.items()
+        for part, spent in goodput.totals(run, tx.now).items()
+    }
+    yield _gauge("run_seconds", "Where an active run's time went", "run name part", seconds)
+
+
+def _of_fleet(tx: Tx, service: Service) -> Iterator[Metric]:
+    fleet = workers.listed(tx, service.settings)
+    states = Counter[str](worker.state for worker in fleet)
+    yield _gauge(
+        "workers", "Workers", "state", {(state,): states[state] for state in WORKER_STATES}
+    )
+    free = sum(worker.free_slots for worker in fleet if worker.state == "ready")
+    busy = sum(worker.slots - worker.free_slots for worker in fleet)
+    yield _gauge("slots", "Slots", "state", {("free",): free, ("busy",): busy})
+    yield _gauge("quarantined_hosts", "Hosts in quarantine", "", {(): len(quarantine.listed(tx))})

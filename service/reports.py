@@ -1,0 +1,82 @@
+"""Stored reports, each with the evidence that it rests on."""
+
+import zlib
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from stagewatch.diagnosis.evidence import Bundle
+from stagewatch.protocol.views import RankStack, RunReport
+from stagewatch.report.model import Report
+
+from .errors import NotFound
+from .store.database import Row, Tx, moment
+from .store.tables import reports
+
+_WITHOUT_BUNDLE = sa.select(*(column for column in reports.c if column.name != "bundle"))
+
+
+def compress(evidence: BaseModel) -> bytes:
+    return zlib.compress(evidence.model_dump_json().encode(), 1)
+
+
+def save(tx: Tx, report_id: str, attempt: Row, report: Report, bundle: bytes | None = None) -> None:
+    """Add a report, or update it in place. `bundle` is compressed."""
+    values = {
+        "status": report.status,
+        "cause": report.cause,
+        "report": report.model_dump_json(include=set(Report.model_fields)),
+        **({"bundle": bundle} if bundle else {}),
+    }
+    if not tx.execute(reports.update().where(reports.c.id == report_id), values).rowcount:
+        owner = {"run_id": attempt.run_id, "attempt": attempt.number}
+        tx.insert(reports, id=report_id, created_at=tx.now, **owner, **values)
+
+
+def find(tx: Tx, report_id: str) -> RunReport | None:
+    row = tx.one(_WITHOUT_BUNDLE.where(reports.c.id == report_id))
+    return _view(row) if row else None
+
+
+def get(tx: Tx, report_id: str) -> RunReport:
+    if report := find(tx, report_id):
+        return report
+    raise _missing(report_id)
+
+
+def bundle_json(tx: Tx, report_id: str) -> bytes:
+    if packed := tx.scalar(sa.select(reports.c.bundle).where(reports.c.id == report_id)):
+        return zlib.decompress(packed)
+    raise _missing(report_id)
+
+
+def bundle(tx: Tx, report_id: str) -> Bundle:
+    return Bundle.model_validate_json(bundle_json(tx, report_id))
+
+
+def ids_of_run(tx: Tx, run_id: str) -> list[str]:
+    """Oldest first."""
+    query = sa.select(reports.c.id).where(reports.c.run_id == run_id).order_by(reports.c.number)
+    return tx.column(query)
+
+
+def rank_stack(tx: Tx, run_id: str, rank: int) -> RankStack:
+    for report_id in reversed(ids_of_run(tx, run_id)[-10:]):
+        report = get(tx, report_id)
+        if stacks := [group for group in report.stacks if rank in group.ranks]:
+            return RankStack(report_id=report.id, created_at=report.created_at, stacks=stacks)
+    raise NotFound(f"no recent report has a stack of rank {rank}; ask for a dump")
+
+
+def _missing(report_id: str) -> NotFound:
+    return NotFound(f"there is no report with the id {report_id!r}")
+
+
+def _view(row: Row) -> RunReport:
+    return RunReport(
+        id=row.id,
+        run_id=row.run_id,
+        attempt=row.attempt,
+        created_at=moment(row.created_at),
+        **dict(Report.model_validate_json(row.report)),
+    )

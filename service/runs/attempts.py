@@ -1,0 +1,194 @@
+"""Starting, stopping and concluding attempts."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Literal
+
+import sqlalchemy as sa
+
+from stagewatch.config.spec import RunSpec
+from stagewatch.protocol.job import Outcome
+from stagewatch.protocol.worker import Ended
+
+from ..fleet import quarantine
+from ..settings import ServiceSettings
+from ..store.database import Row, Tx, new_id
+from ..store.tables import attempts, captures, placements, runs, slot_claims, workers
+from . import checkpoints, recovery
+from .recovery import NodeEnd, Signature, Stop
+from .state import FAILURES, change_state
+
+_PRECEDENCE = {"cancel": 3, "pause": 2, "requeue": 1}
+"""What a person asked for outranks a failure that comes while the attempt stops."""
+
+
+def live(tx: Tx, run_id: str) -> Row | None:
+    return tx.one(
+        attempts.select().where(attempts.c.run_id == run_id, attempts.c.ended_at.is_(None))
+    )
+
+
+def nodes(tx: Tx, attempt_id: str) -> Sequence[Row]:
+    query = placements.select().where(placements.c.attempt_id == attempt_id)
+    return tx.all(query.order_by(placements.c.node_rank))
+
+
+def start(tx: Tx, run_id: str, slots: Mapping[str, Sequence[int]]) -> None:
+    """Begin a queued run's next attempt on these slots, by worker id in the order of nodes."""
+    run = tx.get(runs, run_id)
+    chosen = [tx.get(workers, worker_id) for worker_id in slots]
+    resume_from, weights_only = checkpoints.resume_point(tx, run)
+    attempt_id = tx.insert(
+        attempts,
+        id=new_id(),
+        run_id=run.id,
+        number=run.attempts + 1,
+        started_at=tx.now,
+        master_address=chosen[0].address,
+        resume_from=resume_from,
+        weights_only=weights_only,
+    )
+    for node_rank, worker in enumerate(chosen):
+        _place(tx, attempt_id, node_rank, worker, slots[worker.id])
+    trainer = RunSpec.model_validate(run.spec).trainer
+    root = (trainer and trainer.checkpoint.dir) or chosen[0].checkpoint_root
+    # Until something has been saved, the folder may move with the run.
+    settled = run.run_dir and (run.script_state or checkpoints.of_run(tx, run.id))
+    tx.update(
+        runs,
+        run.id,
+        attempts=run.attempts + 1,
+        run_dir=run.run_dir if settled else str(PurePosixPath(root, run.id)),
+        home_worker=chosen[0].id,
+        step_time=None,
+    )
+    names = ", ".join(worker.name for worker in chosen[:8]) + ", ..." * (len(chosen) > 8)
+    change_state(tx, run.id, "starting", "scheduled", f"attempt {run.attempts + 1} on {names}")
+
+
+def note_running(tx: Tx, run_id: str) -> None:
+    if tx.scalar(sa.select(runs.c.state).where(runs.c.id == run_id)) == "starting":
+        change_state(tx, run_id, "running", "progress", "the ranks are running")
+
+
+def stop(
+    tx: Tx,
+    settings: ServiceSettings,
+    attempt_id: str,
+    want: Literal["save_and_stop", "kill"],
+    why: Stop,
+) -> None:
+    """Order a live attempt to stop. A second order can harden the first, and never softens it."""
+    attempt = tx.get(attempts, attempt_id)
+    if any(node.pulse_at is None for node in nodes(tx, attempt_id)):
+        want = "kill"  # A job that is not whole has nothing to save.
+    if attempt.want != "kill":
+        deadline = attempt.stop_deadline or tx.now + settings.stop_timeout
+        tx.update(attempts, attempt_id, want=want, stop_deadline=deadline)
+    earlier = attempt.stop and attempt.stop["cause"]
+    if not earlier or _PRECEDENCE.get(why.cause, 0) > _PRECEDENCE.get(earlier, 0):
+        tx.update(attempts, attempt_id, stop=why.model_dump())
+        headline = why.reason.partition("\n")[0]
+        change_state(
+            tx,
+            attempt.run_id,
+            "stopping",
+            why.cause,
+            headline,
+            actor=why.actor,
+            report_id=why.report_id,
+        )
+
+
+def node_ended(tx: Tx, settings: ServiceSettings, placement_id: int, ended: Ended) -> None:
+    """A node's processes are gone: free its slots, and stop the others unless it ended well."""
+    tx.update(placements, placement_id, released=True, ended=ended.model_dump(), owed_capture=None)
+    tx.execute(slot_claims.delete().where(slot_claims.c.placement_id == placement_id))
+    placement = tx.get(placements, placement_id)
+    attempt = tx.get(attempts, placement.attempt_id)
+    if attempt.ended_at or conclude_if_over(tx, settings, attempt.id):
+        return
+    node = _node_end(placement)
+    if node.result == "stopped":
+        why = Stop(cause="requeue", reason=f"the worker {node.worker} is leaving")
+        stop(tx, settings, attempt.id, "save_and_stop", why)
+    elif node.result == "failed" or (node.result is None and ended.exit_code != 0):
+        # Which failure came first is known only when all nodes have ended.
+        why = Stop(cause="crash", reason=f"the job failed on {node.worker}; ending the other nodes")
+        stop(tx, settings, attempt.id, "kill", why)
+
+
+def conclude_if_over(tx: Tx, settings: ServiceSettings, attempt_id: str) -> bool:
+    """End the attempt once every node has ended or been given up, and decide what follows."""
+    placed = nodes(tx, attempt_id)
+    if not all(node.released or node.lost for node in placed):
+        return False
+    attempt = tx.get(attempts, attempt_id)
+    run = tx.get(runs, attempt.run_id)
+    verdict = recovery.judge(
+        RunSpec.model_validate(run.spec),
+        attempt.stop and Stop.model_validate(attempt.stop),
+        [_node_end(node) for node in placed],
+        _history(tx, run, attempt),
+    )
+    why = verdict.why
+    tx.execute(captures.delete().where(captures.c.attempt_id == attempt_id))
+    tx.update(
+        attempts,
+        attempt_id,
+        ended_at=tx.now,
+        stall_id=None,
+        result=why.cause,
+        reason=why.reason,
+        signature=why.signature and why.signature.model_dump(),
+    )
+    if why.cause in FAILURES:
+        wait = recovery.backoff(run.failures + 1, settings.backoff, settings.max_backoff)
+        tx.update(runs, run.id, failures=run.failures + 1, not_before=tx.now + wait)
+    change_state(
+        tx, run.id, verdict.state, why.cause, why.reason, actor=why.actor, report_id=why.report_id
+    )
+    for host in why.blamed_hosts:
+        quarantine.blame(tx, settings, run, host, why.reason.partition("\n")[0])
+    return True
+
+
+def _place(tx: Tx, attempt_id: str, node_rank: int, worker: Row, slots: Sequence[int]) -> None:
+    placement_id = tx.insert(
+        placements,
+        attempt_id=attempt_id,
+        node_rank=node_rank,
+        worker_id=worker.id,
+        worker_name=worker.name,
+        host=worker.host,
+        slots=list(slots),
+    )
+    claims = [
+        {"worker_id": worker.id, "slot": slot, "placement_id": placement_id} for slot in slots
+    ]
+    tx.execute(slot_claims.insert(), claims)
+
+
+def _node_end(node: Row) -> NodeEnd:
+    return NodeEnd(
+        worker=node.worker_name,
+        host=node.host,
+        outcome=node.outcome and Outcome.model_validate(node.outcome),
+        ended=node.ended and Ended.model_validate(node.ended),
+        gone="lost" if node.lost else "interrupted" if node.interrupted else None,
+    )
+
+
+def _history(tx: Tx, run: Row, attempt: Row) -> recovery.History:
+    earlier = (
+        sa.select(attempts.c.signature)
+        .where(attempts.c.run_id == run.id, attempts.c.result.in_(FAILURES))
+        .order_by(attempts.c.number.desc())
+        .limit(run.failures)
+    )
+    return recovery.History(
+        failures=run.failures,
+        signatures=[Signature.model_validate(found) for found in tx.column(earlier) if found],
+        step=attempt.last_step,
+        seconds=tx.now - attempt.started_at,
+    )

@@ -1,0 +1,78 @@
+"""The specs of new runs that branch off an old one: clones and rollbacks."""
+
+from typing import Any
+
+from stagewatch.config.defaults import revise
+from stagewatch.config.load import merge
+from stagewatch.config.pace import Pace, counters_at
+from stagewatch.config.progress import Counters
+from stagewatch.config.spec import RunSpec, StopSpec, TrainerSpec
+from stagewatch.protocol.requests import Clone, Rollback
+
+from ..errors import Invalid, NotFound
+from ..store.database import Row, Tx
+from . import checkpoints
+from .submission import resolve
+
+
+def clone(tx: Tx, run: Row, request: Clone) -> RunSpec:
+    changes = {}
+    if request.step is not None or request.weights_only:
+        step = None if request.step == "latest" else request.step
+        changes = _init(run, _checkpoint(tx, run, step), request.weights_only)
+    return resolve(tx, merge(revise(RunSpec.model_validate(run.spec), changes), request.overrides))
+
+
+def rollback(tx: Tx, run: Row, request: Rollback) -> RunSpec:
+    spec = RunSpec.model_validate(run.spec)
+    checkpoint = _checkpoint(tx, run, request.step)
+    assert spec.trainer is not None  # Only the trainer has checkpoints.
+    done = Counters(checkpoint.step, checkpoint.samples, checkpoint.tokens)
+    skip = list(spec.trainer.data.skip)
+    for steps in request.skip_steps:
+        first, last = (steps, steps) if isinstance(steps, int) else steps
+        if not request.step < first <= last:
+            raise Invalid(
+                "skip_steps",
+                f"has {first} to {last}, but must name steps after the checkpoint of step "
+                f"{request.step}, the lower first; for earlier steps, go back further",
+            )
+        skip.append(data_of_steps(spec.trainer, done, first, last))
+    changes = {**_init(run, checkpoint, weights_only=False), "trainer.data.skip": _joined(skip)}
+    return resolve(tx, merge(revise(spec, changes), request.overrides))
+
+
+def data_of_steps(trainer: TrainerSpec, done: Counters, first: int, last: int) -> tuple[int, int]:
+    """The positions [first, end) in the shuffled order that some steps after `done` read."""
+    pace = Pace.of(trainer)
+    before, after = (counters_at(pace, StopSpec(steps=step), done) for step in (first - 1, last))
+    return _position(trainer, before.samples), _position(trainer, after.samples - 1) + 1
+
+
+def _position(trainer: TrainerSpec, consumed: int) -> int:
+    for first, end in _joined(trainer.data.skip):
+        if first <= consumed:
+            consumed += end - first
+    return consumed
+
+
+def _joined(ranges: list[tuple[int, int]]) -> list[list[int]]:
+    joined: list[list[int]] = []
+    for first, end in sorted(ranges):
+        if joined and first <= joined[-1][1]:
+            joined[-1][1] = max(joined[-1][1], end)
+        else:
+            joined.append([first, end])
+    return joined
+
+
+def _checkpoint(tx: Tx, run: Row, step: int | None) -> Row:
+    try:
+        return checkpoints.at_step(tx, run.id, step)
+    except NotFound as error:
+        raise Invalid("step", str(error)) from None
+
+
+def _init(run: Row, checkpoint: Row, weights_only: bool) -> dict[str, Any]:
+    init = {"run": run.id, "step": checkpoint.step, "weights_only": weights_only}
+    return {"trainer.checkpoint.init": init}

@@ -1,0 +1,77 @@
+"""Ordering evidence from an attempt's nodes, and merging what comes back."""
+
+import zlib
+from typing import Literal
+
+import sqlalchemy as sa
+
+from stagewatch.diagnosis.evidence import NodeEvidence, Process, RankEvidence
+
+from ..store.database import Row, Tx
+from ..store.tables import attempts, captures, node_evidence, placements
+from .attempts import nodes
+from .lookup import last_pulses
+
+Trigger = Literal["stall", "dump"]
+
+
+def pending(tx: Tx, attempt_id: str) -> Row | None:
+    return tx.one(captures.select().where(captures.c.attempt_id == attempt_id))
+
+
+def order(tx: Tx, attempt_id: str, trigger: Trigger, report_id: str, stalled: float | None) -> None:
+    """Replaces any capture that the attempt's nodes are still answering."""
+    drop(tx, attempt_id)
+    number = tx.get(attempts, attempt_id).captures + 1
+    tx.update(attempts, attempt_id, captures=number)
+    tx.insert(
+        captures,
+        attempt_id=attempt_id,
+        number=number,
+        trigger=trigger,
+        report_id=report_id,
+        stalled_seconds=stalled,
+        ordered_at=tx.now,
+    )
+    running = placements.update().where(
+        placements.c.attempt_id == attempt_id, ~placements.c.released
+    )
+    tx.execute(running, {"owed_capture": number})
+
+
+def drop(tx: Tx, attempt_id: str) -> None:
+    tx.execute(captures.delete().where(captures.c.attempt_id == attempt_id))
+    own = placements.update().where(placements.c.attempt_id == attempt_id)
+    tx.execute(own, {"owed_capture": None})
+
+
+def receive(tx: Tx, node: Row, number: int, compressed: bytes) -> None:
+    """Evidence that comes after its capture was closed is of no more use."""
+    if node.owed_capture == number and pending(tx, node.attempt_id):
+        key = {"attempt_id": node.attempt_id, "node_rank": node.node_rank}
+        tx.insert(node_evidence, **key, evidence=compressed)
+        tx.update(placements, node.id, owed_capture=None)
+
+
+def merged(tx: Tx, attempt_id: str) -> list[NodeEvidence]:
+    """Every node's evidence; for a node that sent none, what was last known of it."""
+    query = sa.select(node_evidence).where(node_evidence.c.attempt_id == attempt_id)
+    sent = {row.node_rank: row.evidence for row in tx.all(query)}
+    return [
+        NodeEvidence.model_validate_json(zlib.decompress(sent[node.node_rank]))
+        if node.node_rank in sent
+        else _last_known(node)
+        for node in nodes(tx, attempt_id)
+    ]
+
+
+def _last_known(node: Row) -> NodeEvidence:
+    ranks = []
+    for pulse in last_pulses(node):
+        process = Process(pid=pulse.pid)
+        if node.released:
+            process = Process(pid=pulse.pid, state="exited", exit_code=node.ended["exit_code"])
+        known = pulse.model_dump(include={"rank", "stage", "step", "phase"})
+        ranks.append(RankEvidence(process=process, **known))
+    notes = [] if node.released else [f"The worker {node.worker_name} sent no evidence."]
+    return NodeEvidence(host=node.host, answered=node.released, ranks=ranks, notes=notes)

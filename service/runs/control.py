@@ -1,0 +1,113 @@
+"""What people do to runs. Asking for what is already so changes nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stagewatch.config.defaults import revise
+from stagewatch.config.spec import RunSpec
+from stagewatch.protocol.views import FINISHED_STATES
+
+from .. import events, uploads
+from ..errors import Conflict, Invalid
+from ..settings import ServiceSettings
+from ..store import tables
+from ..store.database import Row, Tx, new_id
+from . import attempts, captures, checkpoints, submission
+from .recovery import Stop
+from .state import change_state
+
+
+def pause(tx: Tx, settings: ServiceSettings, run: Row, actor: str) -> None:
+    if run.state in FINISHED_STATES:
+        raise Conflict(f"run {run.id} has already ended ({run.state}), so it cannot be paused")
+    reason = f"paused by {actor}"
+    if attempt := attempts.live(tx, run.id):
+        why = Stop(cause="pause", reason=reason, actor=actor)
+        attempts.stop(tx, settings, attempt.id, "save_and_stop", why)
+    elif run.state != "paused":
+        change_state(tx, run.id, "paused", "pause", reason, actor=actor)
+
+
+def cancel(tx: Tx, settings: ServiceSettings, run: Row, actor: str) -> None:
+    if run.state in ("succeeded", "failed"):
+        raise Conflict(f"run {run.id} has already {run.state}, so it cannot be cancelled")
+    reason = f"cancelled by {actor}"
+    if attempt := attempts.live(tx, run.id):
+        why = Stop(cause="cancel", reason=reason, actor=actor)
+        attempts.stop(tx, settings, attempt.id, "kill", why)
+    elif run.state != "cancelled":
+        change_state(tx, run.id, "cancelled", "cancel", reason, actor=actor)
+
+
+def resume(tx: Tx, run: Row, overrides: Mapping[str, Any], actor: str) -> None:
+    if run.state == "succeeded":
+        raise Conflict(
+            f"run {run.id} has succeeded; to train on, clone it from its last checkpoint"
+        )
+    if run.state == "stopping":
+        raise Conflict(f"run {run.id} is still stopping; resume it once it has stopped")
+    old = RunSpec.model_validate(run.spec)
+    new = submission.resolve(tx, revise(old, overrides)) if overrides else old
+    if run.state not in ("paused", "failed", "cancelled"):
+        if new != old:
+            raise Conflict(f"run {run.id} is {run.state}; pause it before you change it")
+        return
+    if new != old:
+        _require_resumable(tx, run, old, new)
+        tx.update(tables.runs, run.id, **submission.columns_of(tx, new))
+        events.record(tx, run.id, "spec_changed", "the spec was changed on resuming", actor=actor)
+    if run.init_path and not checkpoints.of_run(tx, run.id) and not _still_there(tx, run.init_path):
+        raise Conflict(f"the checkpoint that run {run.id} starts from has been pruned or deleted")
+    tx.update(tables.runs, run.id, failures=0, not_before=0)
+    change_state(tx, run.id, "queued", "resume", f"resumed by {actor}", actor=actor)
+
+
+def dump(tx: Tx, run: Row, actor: str) -> str:
+    """Order a capture, and return the id that its report will have."""
+    attempt = attempts.live(tx, run.id)
+    if attempt is None or attempt.want == "kill":
+        raise Conflict(f"run {run.id} is {run.state}, so it has no ranks to capture")
+    capture = captures.pending(tx, attempt.id)
+    if capture and capture.trigger == "dump":
+        return str(capture.report_id)
+    report_id = new_id()
+    stalls = [node.stalled_seconds or 0 for node in attempts.nodes(tx, attempt.id)]
+    captures.order(tx, attempt.id, "dump", report_id, max(stalls) if attempt.stall_id else None)
+    message = f"{actor} asked for the ranks' stacks"
+    events.record(tx, run.id, "dump_requested", message, actor=actor, data={"report_id": report_id})
+    return report_id
+
+
+def delete(tx: Tx, run: Row) -> None:
+    if run.state not in FINISHED_STATES:
+        raise Conflict(f"run {run.id} is {run.state}; cancel it before you delete it")
+    if needing := checkpoints.dependants(tx, run.id):
+        raise Conflict(
+            f"run {needing[0].id} starts from a checkpoint of run {run.id}; wait until it has "
+            "saved one of its own, or cancel it"
+        )
+    worker = tx.one(tables.workers.select().where(tables.workers.c.id == run.home_worker))
+    if worker and run.run_dir:
+        checkpoints.order_pruning(tx, worker.id, run.run_dir)
+    tx.execute(tables.runs.delete().where(tables.runs.c.id == run.id))
+    if run.code:
+        uploads.drop_unused(tx, run.code)
+
+
+def _require_resumable(tx: Tx, run: Row, old: RunSpec, new: RunSpec) -> None:
+    if not (old.trainer and new.trainer):
+        if old.trainer or new.trainer:
+            raise Invalid("overrides", "cannot swap a trainer and a script; submit a new run")
+        return
+    if new.trainer.checkpoint.init != old.trainer.checkpoint.init:
+        raise Invalid("trainer.checkpoint.init", "cannot change; clone the run instead")
+    if checkpoints.of_run(tx, run.id):
+        submission.require_same_model(run.spec, new.trainer)
+        if new.trainer.checkpoint.dir != old.trainer.checkpoint.dir:
+            raise Invalid(
+                "trainer.checkpoint.dir", "cannot change once the run has saved; clone it"
+            )
+
+
+def _still_there(tx: Tx, path: str) -> bool:
+    return tx.one(tables.checkpoints.select().where(tables.checkpoints.c.path == path)) is not None

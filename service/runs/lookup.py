@@ -1,0 +1,171 @@
+"""Finding runs, and showing them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import sqlalchemy as sa
+
+from stagewatch.protocol.ranks import RankPulse
+from stagewatch.protocol.views import Attempt, Goodput, Page, Rank, Run, RunState
+
+from ..errors import Conflict, NotFound
+from ..masking import masked
+from ..store.database import Row, Tx, moment
+from ..store.tables import attempts, placements, runs
+from . import goodput
+
+Order = Literal["newest", "trouble"]
+RECENT_FAILURE_SECONDS = 24 * 3600
+_GROUP_SIZE = 2**40
+"""More than there will ever be runs, so that one number can sort by group and then by age."""
+
+
+def find(tx: Tx, reference: str) -> Row:
+    """By id, else the newest of that name, else by a unique prefix of its id."""
+    for column in (runs.c.id, runs.c.name):
+        query = runs.select().where(column == reference).order_by(runs.c.number.desc())
+        if run := tx.one(query.limit(1)):
+            return run
+    ids = tx.column(
+        sa.select(runs.c.id).where(runs.c.id.startswith(reference, autoescape=True)).limit(2)
+    )
+    if not ids or not reference:
+        raise NotFound(f"no run has the id, id prefix or name {reference!r}")
+    if len(ids) > 1:
+        raise Conflict(f"both {ids[0]} and {ids[1]} begin with {reference!r}; give more of the id")
+    return tx.get(runs, ids[0])
+
+
+def listed(
+    tx: Tx,
+    *,
+    search: str,
+    states: Sequence[RunState],
+    owner: str | None,
+    order: Order,
+    cursor: int | None,
+    limit: int,
+) -> Page[Run]:
+    position = (
+        runs.c.number + _urgency(tx.now) * _GROUP_SIZE if order == "trouble" else runs.c.number
+    )
+    query = sa.select(runs.c.number, position).order_by(position.desc()).limit(limit + 1)
+    if search:
+        columns = (runs.c.name, runs.c.owner, runs.c.id)
+        query = query.where(sa.or_(*(c.icontains(search, autoescape=True) for c in columns)))
+    if states:
+        query = query.where(runs.c.state.in_(states))
+    if owner is not None:
+        query = query.where(runs.c.owner == owner)
+    if cursor is not None:
+        query = query.where(position < cursor)
+    found = tx.all(query)
+    numbers = [number for number, _ in found[:limit]]
+    rows = {row.number: row for row in tx.all(runs.select().where(runs.c.number.in_(numbers)))}
+    return Page(
+        items=[view(rows[number], tx.now) for number in numbers],
+        next=str(found[limit - 1][1]) if len(found) > limit else None,
+    )
+
+
+def counts(tx: Tx) -> dict[RunState, int]:
+    query = sa.select(runs.c.state, sa.func.count()).group_by(runs.c.state)
+    return {row[0]: row[1] for row in tx.all(query)}
+
+
+def show(tx: Tx, run_id: str) -> Run:
+    return view(tx.get(runs, run_id), tx.now)
+
+
+def view(run: Row, now: float) -> Run:
+    paced = run.state == "running" and run.total_steps and run.step_seconds
+    return Run(
+        id=run.id,
+        name=run.name,
+        owner=run.owner,
+        state=run.state,
+        reason="\n".join(filter(None, (run.waiting, run.reason))) or None,
+        attempt=max(run.attempts, 1),
+        step=run.step,
+        total_steps=run.total_steps,
+        seconds_left=max(run.total_steps - run.step, 0) * run.step_seconds if paced else None,
+        latest=run.latest,
+        goodput=Goodput(**goodput.totals(run, now)),
+        ranks=run.ranks,
+        dedicated=run.dedicated,
+        spec=masked(run.spec),
+        created_at=moment(run.created_at),
+        finished_at=run.finished_at and moment(run.finished_at),
+    )
+
+
+def attempts_of(tx: Tx, run_id: str) -> list[Attempt]:
+    own = attempts.c.run_id == run_id
+    workers: dict[str, list[str]] = {}
+    names = sa.select(attempts.c.id, placements.c.worker_name).join(placements).where(own)
+    for attempt_id, name in tx.all(names.order_by(placements.c.id)):
+        workers.setdefault(attempt_id, []).append(name)
+    return [
+        Attempt(
+            number=attempt.number,
+            workers=workers[attempt.id],
+            first_step=attempt.first_step,
+            last_step=attempt.last_step,
+            result=attempt.result,
+            reason=attempt.reason,
+            started_at=moment(attempt.started_at),
+            ended_at=attempt.ended_at and moment(attempt.ended_at),
+        )
+        for attempt in tx.all(attempts.select().where(own).order_by(attempts.c.number))
+    ]
+
+
+def ranks_of(tx: Tx, run: Row) -> list[Rank]:
+    """Those of the newest attempt."""
+    query = (
+        placements.select()
+        .join(attempts)
+        .where(attempts.c.run_id == run.id, attempts.c.number == run.attempts)
+        .order_by(placements.c.node_rank)
+    )
+    return [_rank(node, pulse) for node in tx.all(query) for pulse in last_pulses(node)]
+
+
+def last_pulses(node: Row) -> list[RankPulse]:
+    """One for each of a placement's ranks, heard of or not."""
+    heard = {pulse["rank"]: pulse for pulse in node.ranks}
+    first = node.node_rank * len(node.slots)
+    ranks = range(first, first + len(node.slots))
+    return [RankPulse.model_validate(heard.get(rank, {"rank": rank})) for rank in ranks]
+
+
+def _rank(node: Row, pulse: RankPulse) -> Rank:
+    idle = pulse.seconds_since_progress
+    return Rank(
+        rank=pulse.rank,
+        worker=node.worker_name,
+        host=node.host,
+        pid=pulse.pid,
+        state="exited" if node.released else pulse.state,
+        stage=pulse.stage,
+        step=pulse.step,
+        phase=pulse.phase,
+        waiting_share=pulse.waiting_share,
+        last_heartbeat=node.pulse_at and moment(node.pulse_at),
+        last_progress=moment(node.pulse_at - idle)
+        if idle is not None and 0 <= idle < 1e9
+        else None,
+    )
+
+
+def _urgency(now: float) -> sa.ColumnElement[int]:
+    state = runs.c.state
+    urgency = sa.case(
+        (state == "stalled", 5),
+        ((state == "failed") & (runs.c.finished_at > now - RECENT_FAILURE_SECONDS), 4),
+        (state.in_(("starting", "running", "stopping")), 3),
+        (state == "queued", 2),
+        (state == "paused", 1),
+        else_=0,
+    )
+    return sa.cast(urgency, sa.BigInteger)

@@ -1,0 +1,112 @@
+"""What a live attempt's metrics mean for its run: its step, its pace and its loss spikes."""
+
+import math
+from collections.abc import Mapping
+from itertools import islice
+
+import sqlalchemy as sa
+
+from stagewatch.protocol.job import Started
+
+from .. import events
+from ..store import metrics
+from ..store.database import Row, Tx
+from ..store.reduction import Points
+from ..store.tables import attempts, runs
+from ..store.tables import checkpoints as checkpoint_table
+from ..store.tables import events as event_table
+from . import checkpoints, goodput, spikes
+
+PACE_STEPS = 20
+"""Roughly how many of the latest steps the pace is averaged over."""
+MAX_SPIKES_AT_ONCE = 10
+
+
+def begin(tx: Tx, attempt: Row, started: Started) -> None:
+    """The trainer continues after a step, and replaces whatever came later."""
+    run = tx.get(runs, attempt.run_id)
+    metrics.truncate(tx, run.id, started.step)
+    # It passed over these, so it could not load them.
+    checkpoints.mark_damaged(tx, run.id, checkpoint_table.c.step > started.step)
+    _continue_after(tx, run, attempt, started.step)
+    latest = {}
+    for name, series in metrics.of_run(tx, run.id).items():
+        if series.last_step is not None:
+            latest[name] = float(metrics.read_exact(tx, series.id, series.last_step, 1)["value"][0])
+    tx.update(runs, run.id, total_steps=started.total_steps, latest=latest)
+    if attempt.resume_from:
+        loaded = "the weights of a checkpoint" if attempt.weights_only else f"step {started.step}"
+        events.record(tx, run.id, "resumed", f"attempt {attempt.number} continues from {loaded}")
+
+
+def add_points(tx: Tx, attempt_id: str, new: Mapping[str, Points]) -> None:
+    attempt = tx.get(attempts, attempt_id)
+    refused = metrics.append(tx, attempt.run_id, attempt.number, new)
+    if refused:
+        limits = f"{metrics.MAX_SERIES} series, with names of {metrics.MAX_NAME_LENGTH} characters"
+        warn_of_dropped(tx, attempt.run_id, f"{refused[0][:60]!r}: a run may have {limits}")
+    kept = {name: points for name, points in new.items() if name not in refused}
+    if not kept:
+        return
+    leading = max(kept.values(), key=lambda points: (points["step"][-1], len(points)))
+    if attempt.first_step is None:  # A script does not say where it resumes.
+        first = max(int(leading["step"][0]) - 1, 0)
+        _continue_after(tx, tx.get(runs, attempt.run_id), attempt, first)
+    run = tx.get(runs, attempt.run_id)
+    latest = run.latest | {name: float(points["value"][-1]) for name, points in kept.items()}
+    tx.update(runs, run.id, latest=latest, **_advance(run, leading))
+    tx.update(attempts, attempt_id, last_step=max(run.step, int(leading["step"][-1])))
+    if "loss" in kept:
+        _watch_loss(tx, run, kept["loss"])
+
+
+def warn_of_dropped(tx: Tx, run_id: str, why: str) -> None:
+    """Once for each run."""
+    told = sa.exists().where(
+        event_table.c.run_id == run_id, event_table.c.kind == "metrics_dropped"
+    )
+    if not tx.scalar(sa.select(told)):
+        events.record(tx, run_id, "metrics_dropped", f"dropped the metric {why}", level="warning")
+
+
+def _continue_after(tx: Tx, run: Row, attempt: Row, step: int) -> None:
+    goodput.was_not_training(tx, run.id, (run.step - step) * (run.step_seconds or 0), "redone")
+    tx.update(runs, run.id, step=step, recent_losses=[])
+    tx.update(attempts, attempt.id, first_step=step)
+
+
+def _advance(run: Row, points: Points) -> dict[str, float]:
+    """The run's new `step`, `step_time` and `step_seconds`."""
+    step, time = int(points["step"][-1]), float(points["time"][-1])
+    if step <= run.step:
+        return {}
+    since_step, since_time = run.step, run.step_time
+    if since_time is None:
+        since_step, since_time = int(points["step"][0]), float(points["time"][0])
+    changes = {"step": step, "step_time": time}
+    if step > since_step and time > since_time:
+        pace = (time - since_time) / (step - since_step)
+        weight = min(1, (step - since_step) / min(PACE_STEPS, step))
+        changes["step_seconds"] = weight * pace + (1 - weight) * (run.step_seconds or pace)
+    return changes
+
+
+def _watch_loss(tx: Tx, run: Row, losses: Points) -> None:
+    found = spikes.find_spikes(run.recent_losses, losses, run.spike_step)
+    for spike in islice(found, MAX_SPIKES_AT_ONCE):
+        pinned = checkpoints.pin_before(tx, run.id, spike.step)
+        message = f"the loss jumped from about {spike.usual:.4g} to {spike.loss:.4g}"
+        message += f" at step {spike.step}"
+        if pinned:
+            message += (
+                f"; to go back: stagewatch rollback {run.id} --step {pinned[-1]}"
+                f" --skip {pinned[-1] + 1}-{spike.step}"
+            )
+        loss = spike.loss if math.isfinite(spike.loss) else str(spike.loss)
+        data = {"loss": loss, "usual": spike.usual, "pinned": pinned}
+        events.record(
+            tx, run.id, "loss_spike", message, level="warning", step=spike.step, data=data
+        )
+        tx.update(runs, run.id, spike_step=spike.step)
+    recent = run.recent_losses + losses["value"][-spikes.WINDOW :].tolist()
+    tx.update(runs, run.id, recent_losses=recent[-spikes.WINDOW :])

@@ -1,0 +1,109 @@
+"""Takes in what workers deliver: in order, and each record once."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, cast
+
+import numpy as np
+
+from stagewatch.protocol import worker as protocol
+from stagewatch.protocol.job import Notice, Outcome, Saved, Started
+from stagewatch.protocol.worker import Delivery, Ended, LogLines, Receipt, Record
+
+from ..errors import NotFound
+from ..masking import scrubbed
+from ..settings import ServiceSettings
+from ..store import logs, metrics, tables
+from ..store.database import Row, Tx
+from ..store.reduction import Points, make_points
+from . import attempts, checkpoints, notices, progress
+
+TOLERATED_SKEW = 5
+"""Seconds. A smaller difference between two clocks cannot be told from a delay in transit."""
+
+
+def placement_of(tx: Tx, worker_id: str, attempt_id: str) -> Row:
+    table = tables.placements
+    query = table.select().where(table.c.attempt_id == attempt_id, table.c.worker_id == worker_id)
+    if placement := tx.one(query):
+        return placement
+    raise NotFound(f"this worker has no part in an attempt {attempt_id!r}")
+
+
+def deliver(tx: Tx, settings: ServiceSettings, worker_id: str, delivery: Delivery) -> Receipt:
+    node = placement_of(tx, worker_id, delivery.attempt_id)
+    new = delivery.records[node.next_record - delivery.first :]
+    if delivery.first > node.next_record or not new:
+        return Receipt(next=node.next_record)
+    attempt = tx.get(tables.attempts, node.attempt_id)
+    spec = tx.get(tables.runs, attempt.run_id).spec
+    skew = 0 if delivery.clock is None else tx.now - delivery.clock
+    skew = skew if abs(skew) > TOLERATED_SKEW else 0
+
+    lines = [scrubbed(record, spec) for record in new if isinstance(record, LogLines)]
+    if lines:
+        for record in lines:
+            record.time += skew
+        logs.append(tx, attempt.run_id, attempt.number, lines, settings.max_log_bytes)
+
+    superseded = attempt.ended_at is not None or node.lost or node.released
+    others = (record for record in new if not isinstance(record, LogLines))
+    for kind, group in groupby(others, type):
+        records = list(group)
+        if kind is Ended:
+            if not node.released:
+                attempts.node_ended(tx, settings, node.id, scrubbed(cast(Ended, records[0]), spec))
+            break
+        if superseded:
+            _refuse(tx, node, records)
+        elif kind is protocol.Points:
+            attempts.note_running(tx, attempt.run_id)
+            progress.add_points(tx, attempt.id, _gather(tx, attempt.run_id, records, skew))
+        else:
+            for other in records:
+                _apply(tx, attempt, node, other, spec)
+
+    tx.update(tables.placements, node.id, next_record=node.next_record + len(new))
+    return Receipt(next=node.next_record + len(new))
+
+
+def _apply(tx: Tx, attempt: Row, node: Row, record: Record, spec: dict[str, Any]) -> None:
+    match record:
+        case Started():
+            attempts.note_running(tx, attempt.run_id)
+            progress.begin(tx, attempt, record)
+        case Saved():
+            checkpoints.publish(tx, attempt, node.worker_id, record)
+        case Notice():
+            notices.take(tx, attempt, scrubbed(record, spec))
+        case Outcome():
+            earlier = tx.get(tables.placements, node.id).outcome
+            if not earlier or earlier["result"] != "failed":
+                tx.update(tables.placements, node.id, outcome=scrubbed(record, spec).model_dump())
+
+
+def _refuse(tx: Tx, node: Row, records: Sequence[Record]) -> None:
+    """A superseded attempt's checkpoints will never be used, so they only take up room."""
+    for record in records:
+        if isinstance(record, Saved) and not node.released:
+            checkpoints.order_pruning(tx, node.worker_id, record.path)
+
+
+def _gather(tx: Tx, run_id: str, records: Sequence[Record], skew: float) -> dict[str, Points]:
+    """Consecutive records' points, as one array for each series."""
+    parts: dict[str, tuple[list[int], list[float], list[float]]] = {}
+    for record in records:
+        assert isinstance(record, protocol.Points)
+        for name, series in record.series.items():
+            steps, times, values = parts.setdefault(name, ([], [], []))
+            steps += series.steps
+            times += series.times
+            values += series.values
+    gathered = {}
+    for name, (steps, times, values) in parts.items():
+        if steps and 0 <= min(steps) <= max(steps) <= metrics.MAX_STEP:
+            gathered[name] = points = make_points(steps, times, values)
+            points["time"] = np.where(np.isfinite(points["time"]), points["time"] + skew, tx.now)
+        elif steps:
+            progress.warn_of_dropped(tx, run_id, f"{name[:60]!r}: steps must be from 0 to 2**53")
+    return gathered

@@ -1,0 +1,163 @@
+"""Turns finished captures into reports, and acts on them.
+
+A capture is claimed briefly and diagnosed outside any transaction. The result counts only if the
+capture is still the attempt's: progress, a newer capture or the attempt's end all remove it.
+"""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from stagewatch.config.spec import RunSpec
+from stagewatch.diagnosis import policy
+from stagewatch.diagnosis.diagnose import diagnose
+from stagewatch.diagnosis.evidence import Bundle, Capture
+from stagewatch.report.model import Report
+
+from .. import events, reports
+from ..context import Service
+from ..fleet.liveness import Liveness
+from ..settings import ServiceSettings
+from ..store import tables
+from ..store.database import Row, Tx
+from . import attempts, captures, goodput, recovery, supervision
+from .state import change_state
+
+CLAIM_SECONDS = 60
+"""After this long, another server may take over a capture."""
+
+
+@dataclass(frozen=True)
+class Case:
+    spec: RunSpec
+    bundle: Bundle
+    previous: Report | None
+
+
+def review_captures(service: Service) -> None:
+    with service.db.read() as tx:
+        finished = _finished(tx, service.settings)
+    for capture in finished:
+        with service.db.write(durable=False) as tx:
+            claimed = _claim(tx, capture)
+        if claimed:
+            _review(service, capture)
+
+
+def _finished(tx: Tx, settings: ServiceSettings) -> list[Row]:
+    """Those that no node is likely to add to."""
+    unclaimed = tx.all(tables.captures.select().where(tables.captures.c.claimed_until < tx.now))
+    if not unclaimed:
+        return []
+    liveness = Liveness.of(tx, settings)
+    return [
+        capture
+        for capture in unclaimed
+        if liveness.expired(capture.ordered_at + settings.capture_deadline)
+        or all(
+            node.owed_capture is None or liveness.lost(node.pulse_at or 0)
+            for node in attempts.nodes(tx, capture.attempt_id)
+        )
+    ]
+
+
+def _same(capture: Row) -> sa.ColumnElement[bool]:
+    table = tables.captures
+    return sa.and_(table.c.attempt_id == capture.attempt_id, table.c.number == capture.number)
+
+
+def _claim(tx: Tx, capture: Row) -> bool:
+    free = tables.captures.update().where(_same(capture), tables.captures.c.claimed_until < tx.now)
+    return tx.execute(free, {"claimed_until": tx.now + CLAIM_SECONDS}).rowcount == 1
+
+
+def _review(service: Service, capture: Row) -> None:
+    with service.db.read() as tx:
+        if not tx.one(tables.captures.select().where(_same(capture))):
+            return
+        case = _case(tx, capture)
+    if capture.trigger == "dump":
+        report, wait = diagnose(case.bundle), 0.0
+    else:
+        review = policy.review(case.bundle, case.previous, case.spec.watchdog.kill_after)
+        report, wait = review.report, review.next_capture_in
+    compressed = reports.compress(case.bundle)
+    with service.db.write() as tx:
+        if not tx.one(tables.captures.select().where(_same(capture))):
+            return
+        captures.drop(tx, capture.attempt_id)
+        attempt = tx.get(tables.attempts, capture.attempt_id)
+        if capture.trigger == "dump":
+            reports.save(tx, capture.report_id, attempt, report, compressed)
+            data = {"report_id": capture.report_id, "cause": report.cause}
+            events.record(tx, attempt.run_id, "dump", "captured the ranks' stacks", data=data)
+            return
+        if report.cause == "node_lost" and case.spec.watchdog.on_hang != "report":
+            wait = min(wait, service.settings.silent_after / 2)  # It may soon count as lost.
+        tx.update(tables.attempts, attempt.id, next_capture_at=tx.now + wait)
+        _act(tx, service.settings, attempt, case, report, compressed)
+
+
+def _case(tx: Tx, capture: Row) -> Case:
+    run = tx.get(tables.runs, tx.get(tables.attempts, capture.attempt_id).run_id)
+    spec = RunSpec.model_validate(run.spec)
+    previous = reports.find(tx, capture.report_id)
+    earlier = reports.bundle(tx, previous.id).captures[-1:] if previous else []
+    nodes = captures.merged(tx, capture.attempt_id)
+    bundle = Bundle(
+        world_size=run.ranks,
+        builtin_trainer=spec.trainer is not None,
+        captures=[*earlier, Capture(stalled_seconds=capture.stalled_seconds, nodes=nodes)],
+    )
+    return Case(spec, bundle, previous)
+
+
+def _act(
+    tx: Tx, settings: ServiceSettings, attempt: Row, case: Case, report: Report, bundle: bytes
+) -> None:
+    lost = _nodes_to_give_up(tx, settings, attempt, case, report)
+    if lost:
+        report = report.model_copy(update={"status": "confirmed"})
+    reports.save(tx, attempt.stall_id, attempt, report, bundle)
+    _announce(tx, attempt, report, case.previous)
+    if attempt.want == "kill" or report.status != "confirmed":
+        return
+    why = recovery.hang(report, attempt.stall_id)
+    if lost:
+        supervision.give_up(tx, settings, lost, why)
+    elif case.spec.watchdog.on_hang != "report":
+        attempts.stop(tx, settings, attempt.id, "kill", why)
+
+
+def _nodes_to_give_up(
+    tx: Tx, settings: ServiceSettings, attempt: Row, case: Case, report: Report
+) -> list[Row]:
+    """A lost node that holds the others up is not worth `kill_after` of waiting.
+
+    But while no worker at all is heard, the fault may be the service's own network, and the run
+    would have nowhere to restart anyway.
+    """
+    liveness = Liveness.of(tx, settings)
+    nodes = [node for node in attempts.nodes(tx, attempt.id) if not (node.released or node.lost)]
+    lost = [node for node in nodes if liveness.lost(node.pulse_at or 0)]
+    if report.cause != "node_lost" or case.spec.watchdog.on_hang == "report":
+        return []
+    return lost if report.status == "confirmed" or liveness.hears_anyone else []
+
+
+def _announce(tx: Tx, attempt: Row, report: Report, previous: Report | None) -> None:
+    run = tx.get(tables.runs, attempt.run_id)
+    if run.state in ("starting", "running"):
+        goodput.was_not_training(tx, run.id, report.stalled_seconds or 0, "stalled")
+        change_state(tx, run.id, "stalled", "stall", report.summary, report_id=attempt.stall_id)
+    elif run.state == "stalled":
+        tx.update(tables.runs, run.id, reason=report.summary)
+    if previous is None or (previous.status, previous.cause) != (report.status, report.cause):
+        events.record(
+            tx,
+            run.id,
+            f"hang_{report.status}",
+            report.summary,
+            level="error" if report.status == "confirmed" else "warning",
+            data={"report_id": attempt.stall_id, "cause": report.cause},
+        )

@@ -1,0 +1,150 @@
+"""Turns a request into a checked spec, and a checked spec into a queued run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stagewatch.config.check import parse_spec
+from stagewatch.config.load import merge
+from stagewatch.config.progress import Counters, totals
+from stagewatch.config.spec import RunSpec, TrainerSpec
+from stagewatch.protocol.requests import FromConfig
+from stagewatch.protocol.views import Token
+
+from .. import documents, uploads
+from ..errors import Conflict, Invalid, NotFound
+from ..masking import has_secrets, refuse_masks
+from ..store.database import Row, Tx, new_id
+from ..store.tables import runs
+from ..tokens import require_owner
+from . import checkpoints, lookup
+from .state import change_state
+
+
+@dataclass(frozen=True)
+class Submitter:
+    name: str
+    key: str | None = None
+    """The request's Idempotency-Key."""
+    request_digest: str | None = None
+
+
+def spec_data(tx: Tx, body: dict[str, Any] | FromConfig, caller: Token) -> dict[str, Any]:
+    if not isinstance(body, FromConfig):
+        return body
+    try:
+        stored = documents.get(tx, "config", body.config, body.version)
+    except NotFound as error:
+        raise Invalid("config", f"{error}; see /v1/configs") from None
+    if has_secrets(stored.spec):  # An override could make the run print them.
+        require_owner(caller, stored.owner, f"the config {stored.name!r}, which holds secrets,")
+    named = {"name": body.name} if body.name else {}
+    return merge({"name": stored.name, **stored.spec}, body.overrides | named)
+
+
+def resolve(tx: Tx, data: dict[str, Any]) -> RunSpec:
+    """The spec to freeze into a run, with a stored curriculum written out."""
+
+    def curriculum(name: str) -> dict[str, Any] | None:
+        stored = documents.find(tx, "curriculum", name)
+        return stored.spec if stored else None
+
+    spec = parse_spec(data, curriculum)
+    refuse_masks(spec.model_dump())
+    return spec
+
+
+def earlier(tx: Tx, submitter: Submitter) -> str | None:
+    """The id of the run that this very request has already made."""
+    if submitter.key is None:
+        return None
+    mine = runs.select().where(runs.c.owner == submitter.name)
+    run = tx.one(mine.where(runs.c.idempotency_key == submitter.key))
+    if run and run.request_digest != submitter.request_digest:
+        raise Conflict(
+            f"this Idempotency-Key made run {run.id} from another request; use a new key"
+        )
+    return run.id if run else None
+
+
+def create(
+    tx: Tx, spec: RunSpec, submitter: Submitter, *, dedicated: bool = False, note: str = "submitted"
+) -> str:
+    """Queue a run, and return its id."""
+    if existing := earlier(tx, submitter):
+        return existing
+    values, start = columns_of(tx, spec), Counters()
+    if spec.trainer and (init := spec.trainer.checkpoint.init):
+        origin, checkpoint = _starting_point(tx, spec.trainer, init.run, init.step)
+        values["spec"]["trainer"]["checkpoint"]["init"] |= {
+            "run": origin.id,
+            "step": checkpoint.step,
+        }
+        values |= {"init_path": checkpoint.path, "home_worker": origin.home_worker}
+        if not init.weights_only:
+            start = Counters(checkpoint.step, checkpoint.samples, checkpoint.tokens)
+    end = spec.trainer and totals(spec.trainer, start)
+    if end and end.step <= start.step:
+        raise Invalid(
+            "trainer.stop",
+            f"is already reached at the checkpoint of step {start.step}; raise it, or set "
+            "checkpoint.init.weights_only to start the counters afresh",
+        )
+    run_id = new_id()
+    tx.insert(
+        runs,
+        id=run_id,
+        owner=submitter.name,
+        state="queued",
+        created_at=tx.now,
+        dedicated=dedicated,
+        step=start.step,
+        total_steps=end.step if end else None,
+        idempotency_key=submitter.key,
+        request_digest=submitter.request_digest,
+        **values,
+    )
+    change_state(tx, run_id, "queued", "submitted", note, actor=submitter.name)
+    return run_id
+
+
+def columns_of(tx: Tx, spec: RunSpec) -> dict[str, Any]:
+    """What a run's row holds of its spec."""
+    values = {"name": spec.name, "priority": spec.priority, "spec": spec.model_dump(mode="json")}
+    if spec.trainer:
+        parallel = spec.trainer.parallel
+        return values | {
+            "ranks": parallel.ranks,
+            "node_multiple": parallel.tensor * parallel.sequence,
+        }
+    script = spec.script
+    assert script is not None
+    if script.code and not uploads.exists(tx, script.code):
+        raise Invalid("script.code", f"was not uploaded; first PUT it to /v1/code/{script.code}")
+    return values | {
+        "ranks": script.nodes * script.ranks_per_node,
+        "node_multiple": script.ranks_per_node,
+        "nodes": script.nodes,
+        "code": script.code,
+    }
+
+
+def require_same_model(old: dict[str, Any], new: TrainerSpec) -> None:
+    """Refuses at once what the trainer would refuse after the wait for slots."""
+    model = new.model.model_dump(mode="json")
+    for key in ("family", "layers", "hidden", "heads", "kv_heads", "ffn_hidden", "vocab_size"):
+        before = old["trainer"]["model"].get(key)
+        if None not in (before, model[key]) and before != model[key]:
+            raise Invalid(
+                f"trainer.model.{key}",
+                f"is {model[key]}, but the checkpoint's model has {before}; keep that value",
+            )
+
+
+def _starting_point(tx: Tx, trainer: TrainerSpec, run: str, step: int | None) -> tuple[Row, Row]:
+    try:
+        origin = lookup.find(tx, run)
+        checkpoint = checkpoints.at_step(tx, origin.id, step)
+    except (NotFound, Conflict) as error:
+        raise Invalid("trainer.checkpoint.init", str(error)) from None
+    require_same_model(origin.spec, trainer)
+    return origin, checkpoint

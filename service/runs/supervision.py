@@ -1,0 +1,104 @@
+"""Watches live attempts for stalls, lost nodes and missed deadlines.
+
+Only progress says that a job works, and silence alone says little: a worker may be cut off from the
+service while its ranks train on. So a job has stalled when all of its answering nodes say so, or
+when none has answered for `worker_timeout`.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import sqlalchemy as sa
+
+from stagewatch.diagnosis import policy
+
+from .. import events, reports
+from ..fleet.liveness import Liveness
+from ..settings import ServiceSettings
+from ..store import tables
+from ..store.database import Row, Tx, new_id
+from . import attempts, captures
+from .recovery import Stop
+from .state import change_state
+
+_ATTEMPT, _NODE = tables.attempts.c, tables.placements.c
+_OPEN_NODES = (
+    sa.select(
+        *_NODE["id", "attempt_id", "worker_name", "host", "pulse_at", "stalled_seconds"],
+        *_ATTEMPT["want", "stop_deadline", "stall_id", "next_capture_at"],
+        # Until a node has its lease, its worker's heartbeats speak for it.
+        sa.func.coalesce(_NODE.pulse_at, tables.workers.c.last_heartbeat, 0).label("heard_at"),
+    )
+    .select_from(tables.attempts.join(tables.placements))
+    .outerjoin(tables.workers, tables.workers.c.id == _NODE.worker_id)
+    .where(_ATTEMPT.ended_at.is_(None), ~_NODE.released, ~_NODE.lost)
+    .order_by(_ATTEMPT.run_id)
+)
+
+
+def supervise(tx: Tx, settings: ServiceSettings) -> None:
+    liveness = Liveness.of(tx, settings)
+    for _, group in groupby(tx.all(_OPEN_NODES), lambda node: node.attempt_id):
+        nodes = list(group)
+        attempt = nodes[0]
+        lost = [node for node in nodes if liveness.lost(node.heard_at)]
+        if attempt.want == "save_and_stop" and liveness.expired(attempt.stop_deadline):
+            tx.update(tables.attempts, attempt.attempt_id, want="kill")
+        elif lost and (attempt.want != "run" or any(node.pulse_at is None for node in nodes)):
+            _stop_without(tx, settings, nodes, lost, liveness)
+        elif attempt.want != "kill":
+            _watch_progress(tx, nodes, liveness, all_lost=len(lost) == len(nodes))
+
+
+def note_progress(tx: Tx, attempt_id: str) -> None:
+    """End the attempt's stall."""
+    attempt = tx.get(tables.attempts, attempt_id)
+    tx.update(tables.attempts, attempt_id, stall_id=None, next_capture_at=0)
+    capture = captures.pending(tx, attempt_id)
+    if capture and capture.trigger == "stall":
+        captures.drop(tx, attempt_id)
+    report = reports.find(tx, attempt.stall_id)
+    if report is None:
+        return
+    reports.save(tx, report.id, attempt, policy.recovered(report))
+    data = {"report_id": report.id, "cause": report.cause}
+    events.record(tx, attempt.run_id, "hang_recovered", "progress has returned", data=data)
+    if tx.get(tables.runs, attempt.run_id).state == "stalled":
+        change_state(tx, attempt.run_id, "running", "progress", "the ranks are running again")
+
+
+def give_up(tx: Tx, settings: ServiceSettings, lost: Sequence[Row], why: Stop) -> None:
+    """Kill the attempt, and wait no longer for these nodes."""
+    attempts.stop(tx, settings, lost[0].attempt_id, "kill", why)
+    for node in lost:
+        tx.update(tables.placements, node.id, lost=True)
+    attempts.conclude_if_over(tx, settings, lost[0].attempt_id)
+
+
+def _stop_without(
+    tx: Tx, settings: ServiceSettings, nodes: list[Row], lost: list[Row], liveness: Liveness
+) -> None:
+    """For an attempt that is stopping anyway, or that can never start."""
+    if nodes[0].want == "save_and_stop" and len(lost) < len(nodes):
+        # The silent node's ranks may be saving with the others.
+        _watch_progress(tx, nodes, liveness, all_lost=False)
+        return
+    reason = f"node_lost: the worker {lost[0].worker_name} on {lost[0].host} stopped answering"
+    hosts = sorted({node.host for node in lost})
+    give_up(tx, settings, lost, Stop(cause="node_lost", reason=reason, blamed_hosts=hosts))
+
+
+def _watch_progress(tx: Tx, nodes: list[Row], liveness: Liveness, all_lost: bool) -> None:
+    attempt = nodes[0]
+    answering = [node for node in nodes if not liveness.silent(node.heard_at)]
+    if all_lost:
+        stalled = tx.now - max(node.heard_at for node in nodes)
+    elif answering and all(node.stalled_seconds is not None for node in answering):
+        stalled = min(node.stalled_seconds + tx.now - node.pulse_at for node in answering)
+    else:
+        return
+    if tx.now < attempt.next_capture_at or captures.pending(tx, attempt.attempt_id):
+        return
+    stall_id = attempt.stall_id or new_id()
+    tx.update(tables.attempts, attempt.attempt_id, stall_id=stall_id)
+    captures.order(tx, attempt.attempt_id, "stall", stall_id, stalled)

@@ -1,0 +1,31 @@
+"""The server's own settings. Times are in seconds."""
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from stagewatch.settings import Settings
+
+
+class ServiceSettings(Settings):
+    public_url: str | None = None
+    """Where people reach the dashboard, for links in messages."""
+    heartbeat_interval: PositiveFloat = 1
+    """On a small fleet. A large one is asked to call less often."""
+    worker_timeout: PositiveFloat = 30
+    """A worker is lost after this long without a heartbeat."""
+    start_grace: NonNegativeFloat = 30
+    """Nothing expires for this long after a time in which the service could not listen."""
+    capture_deadline: PositiveFloat = 30
+    stop_timeout: PositiveFloat = 900
+    """How long a run may take to save and stop before it is killed."""
+    backoff: NonNegativeFloat = 2
+    """The wait before a restart. It doubles with each failure since the last checkpoint."""
+    max_backoff: NonNegativeFloat = 300
+    quarantine_after: PositiveInt = 2
+    """Infrastructure faults of one host within a day."""
+    max_log_bytes: PositiveInt = 256 * 10**6
+    """Per run. Past it, the oldest lines go."""
+
+    @property
+    def silent_after(self) -> float:
+        """A worker that is silent gets no new runs, and has no say on whether a job has stalled."""
+        return self.worker_timeout / 3

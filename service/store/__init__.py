@@ -1,0 +1,1 @@
+"""The database: its tables, its transactions, and the packing of metrics and logs."""

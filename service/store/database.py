@@ -1,0 +1,146 @@
+"""Transactions, with one locking rule for both databases.
+
+Writers take turns: `write` holds the database's one write lock (SQLite's own, or an advisory lock
+on PostgreSQL), so what a writer has read stays true until it commits. Writes must therefore be
+short, and slow work happens between two of them. Readers see a snapshot and wait for nobody.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+
+from stagewatch.errors import StagewatchError
+
+Row: TypeAlias = sa.Row[Any]
+
+WRITE_LOCK_KEY = int.from_bytes(b"stgwatch")
+LOCK_WAIT_SECONDS = 60
+POOL_SIZE = 10
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+@dataclass(frozen=True)
+class Tx:
+    connection: sa.Connection
+    now: float
+    """By the database's clock, on which all servers agree."""
+
+    def execute(
+        self,
+        statement: sa.Executable,
+        parameters: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    ) -> sa.CursorResult[Any]:
+        return self.connection.execute(statement, parameters)
+
+    def one(self, statement: sa.Executable, **parameters: Any) -> Row | None:
+        return self.execute(statement, parameters).first()
+
+    def all(self, statement: sa.Executable, **parameters: Any) -> Sequence[Row]:
+        return self.execute(statement, parameters).all()
+
+    def column(self, statement: sa.Executable, **parameters: Any) -> list[Any]:
+        return list(self.execute(statement, parameters).scalars())
+
+    def scalar(self, statement: sa.Executable, **parameters: Any) -> Any:
+        return self.execute(statement, parameters).scalar()
+
+    def get(self, table: sa.Table, id: object) -> Row:
+        """The row with this id, which must exist."""
+        return self.execute(table.select().where(table.c.id == id)).one()
+
+    def insert(self, table: sa.Table, /, **values: Any) -> Any:
+        """Returns the new row's primary key."""
+        key = self.execute(table.insert(), values).inserted_primary_key
+        assert key is not None
+        return key[0]
+
+    def update(self, table: sa.Table, id: object, /, **values: Any) -> None:
+        self.execute(table.update().where(table.c.id == id), values)
+
+
+class Database:
+    def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
+        self.engine = _engine(url)
+        self._sqlite = self.engine.dialect.name == "sqlite"
+        self._clock = clock
+        # Threads queue here, rather than in SQLite's busy handler, which sleeps and polls.
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def read(self) -> Iterator[Tx]:
+        with self.engine.connect() as connection:
+            connection.exec_driver_sql(
+                "BEGIN" if self._sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+            )
+            yield Tx(connection, self._now(connection))
+
+    @contextmanager
+    def write(self, *, durable: bool = True) -> Iterator[Tx]:
+        """`durable=False` skips the wait for the disk, for what will be said again anyway."""
+        with self._turn, self.engine.begin() as connection:
+            if self._sqlite:
+                connection.exec_driver_sql(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                # The timeout frees the lock of a server that froze or vanished while it held it.
+                connection.exec_driver_sql(
+                    f"SET LOCAL idle_in_transaction_session_timeout='{LOCK_WAIT_SECONDS}s';"
+                    + ("" if durable else "SET LOCAL synchronous_commit=off;")
+                    + f"SELECT pg_advisory_xact_lock({WRITE_LOCK_KEY})"
+                )
+            yield Tx(connection, self._now(connection))
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def _now(self, connection: sa.Connection) -> float:
+        if self._clock:
+            return self._clock()
+        if self._sqlite:
+            return time.time()
+        query = "SELECT extract(epoch FROM clock_timestamp())"
+        return float(connection.exec_driver_sql(query).scalar_one())
+
+
+def _engine(address: str) -> sa.Engine:
+    try:
+        url = sa.make_url(address)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("unreadable")
+    # Parameters stay out of error messages, because a spec may hold secrets.
+    options: dict[str, Any] = {"hide_parameters": True, "pool_size": POOL_SIZE}
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        try:
+            url = url.set(drivername="postgresql+psycopg")
+            return sa.create_engine(url, pool_pre_ping=True, **options)
+        except ImportError:
+            raise StagewatchError(
+                "PostgreSQL needs its driver: pip install 'stagewatch[postgres]'"
+            ) from None
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise StagewatchError(
+            "STAGEWATCH_DATABASE_URL must be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
+        )
+    engine = sa.create_engine(url, connect_args={"timeout": LOCK_WAIT_SECONDS}, **options)
+    sa.event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _configure_sqlite(connection: Any, _record: object) -> None:
+    connection.isolation_level = None  # `read` and `write` say BEGIN themselves.
+    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute("PRAGMA foreign_keys=ON")

@@ -1,0 +1,167 @@
+"""Metric series, packed into chunks.
+
+An append only inserts a small chunk. Once enough of those have gathered they are merged, so a
+series costs the same whether it came at once or point by point. A full chunk also has an outline
+(its extremes), from which a chart of a long series is drawn without reading the points.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import sqlalchemy as sa
+
+from .database import Row, Tx
+from .reduction import POINT, Points, in_order, reduce_points
+from .tables import metric_chunks as chunks
+from .tables import series
+
+CHUNK_POINTS = 4096
+OUTLINE_POINTS = 64
+MAX_TAIL_CHUNKS = 64
+MAX_SERIES = 1000
+MAX_NAME_LENGTH = 250
+MAX_STEP = 2**53
+"""Beyond it, a step would not survive JSON in a browser."""
+
+
+def of_run(tx: Tx, run_id: str) -> dict[str, Row]:
+    query = series.select().where(series.c.run_id == run_id).order_by(series.c.id)
+    return {row.name: row for row in tx.all(query)}
+
+
+def sizes(tx: Tx, run_id: str) -> Sequence[Row]:
+    """The `name`, `last_step` and number of `points` of each series that has any."""
+    return tx.all(
+        sa.select(series.c.name, series.c.last_step, sa.func.sum(chunks.c.size).label("points"))
+        .join(chunks)
+        .where(series.c.run_id == run_id)
+        .group_by(series.c.id)
+        .order_by(series.c.id)
+    )
+
+
+def append(tx: Tx, run_id: str, attempt: int, new: Mapping[str, Points]) -> list[str]:
+    """Store points, and return the names that were refused for being past a limit.
+
+    An attempt's first points in a series replace what earlier attempts left from there on.
+    """
+    known = of_run(tx, run_id)
+    refused = []
+    for name, points in new.items():
+        if name not in known:
+            if len(known) >= MAX_SERIES or len(name) > MAX_NAME_LENGTH or "\0" in name:
+                refused.append(name)
+                continue
+            series_id = tx.insert(series, run_id=run_id, name=name, attempt=attempt)
+            known[name] = tx.get(series, series_id)
+        _append(tx, known[name], attempt, points)
+    return refused
+
+
+def truncate(tx: Tx, run_id: str, last_step: int) -> None:
+    """Drop every series' points after this step."""
+    for row in of_run(tx, run_id).values():
+        if row.last_step is not None and row.last_step > last_step:
+            old = _take_from(tx, row, last_step + 1)
+            _pack(tx, row, old[old["step"] <= last_step], row.attempt)
+
+
+def read(tx: Tx, series_id: int, first: int, last: int, max_points: int) -> Points:
+    """The points of a range of steps: exact up to `max_points`, else reduced."""
+    inside = sa.and_(chunks.c.first_step >= first, chunks.c.last_step <= last)
+    overlapping = _overlapping(series_id, first, last)
+    size = tx.scalar(sa.select(sa.func.sum(chunks.c.size)).where(overlapping, inside)) or 0
+    content: sa.ColumnElement[bytes] = chunks.c.points
+    if size >= 2 * max_points * CHUNK_POINTS // OUTLINE_POINTS:
+        content = sa.case((inside & chunks.c.outline.is_not(None), chunks.c.outline), else_=content)
+    points = _unpack(tx.column(sa.select(content).where(overlapping).order_by(chunks.c.last_step)))
+    return reduce_points(_between(points, first, last), max_points)
+
+
+def read_exact(tx: Tx, series_id: int, first: int, limit: int) -> Points:
+    """The first `limit` points from a step on."""
+    query = (
+        sa.select(chunks.c.points)
+        .where(_overlapping(series_id, first, MAX_STEP))
+        .order_by(chunks.c.last_step)
+        .limit(limit // CHUNK_POINTS + 2 + MAX_TAIL_CHUNKS)
+    )
+    return _between(_unpack(tx.column(query)), first, MAX_STEP)[:limit]
+
+
+def _append(tx: Tx, row: Row, attempt: int, points: Points) -> None:
+    first = int(points["step"][0])
+    follows = row.last_step is None or first > row.last_step
+    tail_points = row.tail_points + len(points)
+    if follows and row.tail_chunks < MAX_TAIL_CHUNKS and tail_points < CHUNK_POINTS:
+        _insert(tx, row.id, points)
+        tx.update(
+            series,
+            row.id,
+            attempt=attempt,
+            last_step=int(points["step"][-1]),
+            tail_step=first if row.tail_step is None else row.tail_step,
+            tail_chunks=row.tail_chunks + 1,
+            tail_points=tail_points,
+        )
+        return
+    old = _take_from(tx, row, first)
+    if attempt != row.attempt:
+        old = old[old["step"] < first]
+    _pack(tx, row, in_order(np.concatenate([old, points])), attempt)
+
+
+def _take_from(tx: Tx, row: Row, step: int) -> Points:
+    """Remove and return the tail, and all chunks that reach this step."""
+    start = step if row.tail_step is None else min(step, row.tail_step)
+    taken = _overlapping(row.id, start, MAX_STEP)
+    points = _unpack(
+        tx.column(sa.select(chunks.c.points).where(taken).order_by(chunks.c.last_step))
+    )
+    tx.execute(chunks.delete().where(taken))
+    return points
+
+
+def _pack(tx: Tx, row: Row, points: Points, attempt: int) -> None:
+    """Write points as the end of a series whose other chunks are all full."""
+    for start in range(0, len(points), CHUNK_POINTS):
+        _insert(tx, row.id, points[start : start + CHUNK_POINTS])
+    left = len(points) % CHUNK_POINTS
+    last_step = sa.select(sa.func.max(chunks.c.last_step)).where(chunks.c.series_id == row.id)
+    tx.update(
+        series,
+        row.id,
+        attempt=attempt,
+        last_step=tx.scalar(last_step),
+        tail_step=int(points["step"][-left]) if left else None,
+        tail_chunks=min(left, 1),
+        tail_points=left,
+    )
+
+
+def _insert(tx: Tx, series_id: int, points: Points) -> None:
+    full = len(points) == CHUNK_POINTS
+    tx.insert(
+        chunks,
+        series_id=series_id,
+        first_step=int(points["step"][0]),
+        last_step=int(points["step"][-1]),
+        size=len(points),
+        outline=reduce_points(points, OUTLINE_POINTS).tobytes() if full else None,
+        points=points.tobytes(),
+    )
+
+
+def _overlapping(series_id: int, first: int, last: int) -> sa.ColumnElement[bool]:
+    return sa.and_(
+        chunks.c.series_id == series_id, chunks.c.last_step >= first, chunks.c.first_step <= last
+    )
+
+
+def _unpack(blobs: Iterable[bytes]) -> Points:
+    return np.frombuffer(b"".join(blobs), POINT)
+
+
+def _between(points: Points, first: int, last: int) -> Points:
+    start, end = np.searchsorted(points["step"], [first, last + 1])
+    return points[start:end]

@@ -1,0 +1,72 @@
+"""Access tokens. Only their digests are stored."""
+
+import hashlib
+import os
+import secrets
+
+import sqlalchemy as sa
+
+from stagewatch.protocol.views import Role, Token
+from stagewatch.settings import Settings
+
+from .errors import Conflict, Forbidden, NotFound
+from .store.database import Row, Tx, moment, new_id
+from .store.tables import tokens
+
+_VALID = tokens.select().where(tokens.c.revoked_at.is_(None))
+_BY_DIGEST = _VALID.where(tokens.c.digest == sa.bindparam("digest"))
+
+
+def digest(secret: str) -> str:
+    """A fast hash is enough for secrets that are random."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def find(tx: Tx, secret: str) -> Token | None:
+    row = tx.one(_BY_DIGEST, digest=digest(secret))
+    return _view(row) if row else None
+
+
+def by_id(tx: Tx, token_id: str) -> Token | None:
+    row = tx.one(_VALID.where(tokens.c.id == token_id))
+    return _view(row) if row else None
+
+
+def listed(tx: Tx) -> list[Token]:
+    return [_view(row) for row in tx.all(_VALID.order_by(tokens.c.created_at, tokens.c.id))]
+
+
+def create(tx: Tx, name: str, role: Role, secret: str | None = None) -> Token:
+    secret = secret or f"sw_{secrets.token_urlsafe(32)}"
+    token_id = new_id()
+    tx.insert(tokens, id=token_id, name=name, role=role, digest=digest(secret), created_at=tx.now)
+    return Token(id=token_id, name=name, role=role, created_at=moment(tx.now), token=secret)
+
+
+def revoke(tx: Tx, token_id: str) -> None:
+    if by_id(tx, token_id) is None:
+        raise NotFound(f"there is no token with the id {token_id!r}")
+    if [token.id for token in listed(tx) if token.role == "admin"] == [token_id]:
+        raise Conflict("this is the last admin token; make another before you revoke it")
+    tx.update(tokens, token_id, revoked_at=tx.now)
+
+
+def ensure_admin(tx: Tx, settings: Settings) -> None:
+    """Give a database that has no tokens its first, from the settings or made here."""
+    if tx.one(tokens.select().limit(1)):
+        return
+    made = create(tx, "admin", "admin", settings.token)
+    if settings.token is None:
+        settings.token_file.unlink(missing_ok=True)
+        descriptor = os.open(settings.token_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(descriptor, "w") as file:
+            print(made.token, file=file)
+
+
+def require_owner(caller: Token, owner: str, what: str) -> None:
+    if caller.role != "admin" and caller.name != owner:
+        raise Forbidden(f"{what} belongs to {owner}; only they or an admin may do this")
+
+
+def _view(row: Row) -> Token:
+    return Token(id=row.id, name=row.name, role=row.role, created_at=moment(row.created_at))
