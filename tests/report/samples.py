@@ -58,7 +58,7 @@ def mismatch():
 
 
 def pipeline(stages, width):
-    """Every rank waits for its own peer in the next stage, and the last stage for its first rank."""
+    """Each rank waits for its peer in the next stage, and the last stage for its first rank."""
     last = (stages - 1) * width
     calls = {rank: f"recv from rank {rank + width}" for rank in range(last)}
     calls |= dict.fromkeys(range(last + 1, last + width), "all_reduce")

@@ -1,0 +1,1 @@
+"""The pages that a browser gets. They read and change everything through the HTTP API."""

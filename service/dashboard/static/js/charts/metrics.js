@@ -1,0 +1,31 @@
+// What the trainer's metrics are called on a page, and their order. Any other comes after them.
+
+import { bytes, number } from "../lib/format.js";
+
+const TITLES = new Map([
+  ["loss", "Loss"],
+  ["val_loss", "Validation loss"],
+  ["grad_norm", "Gradient norm"],
+  ["lr", "Learning rate"],
+  ["seq_len", "Sequence length"],
+  ["batch_size", "Batch size"],
+  ["tokens_per_second", "Tokens per second"],
+  ["memory_bytes", "Memory"],
+  ["step_seconds", "Seconds per step"],
+  ["tokens", "Tokens"],
+]);
+const ORDER = [...TITLES.keys()];
+// These follow a schedule, which smoothing would only falsify.
+const SCHEDULED = new Set(["lr", "seq_len", "batch_size", "tokens", "samples"]);
+
+export const titleOf = (name) => TITLES.get(name) ?? name;
+export const isNoisy = (name) => !SCHEDULED.has(name);
+
+export function formatOf(name, digits) {
+  return (value) => (name.endsWith("_bytes") && Number.isFinite(value) ? bytes(value) : number(value, digits));
+}
+
+export function inOrder(names) {
+  const place = (name) => (TITLES.has(name) ? ORDER.indexOf(name) : ORDER.length);
+  return [...names].sort((a, b) => place(a) - place(b) || a.localeCompare(b));
+}

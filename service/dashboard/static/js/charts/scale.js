@@ -1,0 +1,64 @@
+// Axes: from values to pixels and back, and where the ticks go.
+
+import { duration } from "../lib/format.js";
+
+const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
+const DAY = 86400;
+
+/** `kind` is linear, log, whole (ticks on integers only) or time (seconds). */
+export function scale(kind, [low, high], [start, end]) {
+  const [forward, back] = kind === "log" ? [Math.log10, (v) => 10 ** v] : [(v) => v, (v) => v];
+  const origin = forward(low);
+  const perPixel = (forward(high) - origin) / (end - start);
+  return {
+    low,
+    high,
+    toPixel: (value) => start + (forward(value) - origin) / perPixel,
+    toValue: (pixel) => back(origin + (pixel - start) * perPixel),
+    ticks: (most) => (kind === "log" && high / low > 20 ? logTicks(low, high, most) : evenTicks(kind, low, high, most)),
+  };
+}
+
+/** The range with some air around it; a flat one is opened up. */
+export function padded(kind, [low, high]) {
+  if (kind === "log") {
+    const air = (high / low) ** 0.06;
+    return air > 1 + 1e-9 ? [low / air, high * air] : [low / 1.1, high * 1.1];
+  }
+  const size = Math.max(Math.abs(low), Math.abs(high));
+  const air = high - low > size * 1e-9 ? (high - low) * 0.06 : size * 0.1 || 1;
+  return [low >= 0 ? Math.max(low - air, 0) : low - air, high + air];
+}
+
+function roundStep(least) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 5, 10].map((factor) => factor * power).find((step) => step >= least);
+}
+
+function evenTicks(kind, low, high, most) {
+  const least = (high - low) / most;
+  let step = roundStep(kind === "whole" ? Math.max(least, 1) : least);
+  if (kind === "time") step = TIME_STEPS.find((s) => s >= least) ?? DAY * roundStep(Math.max(least / DAY, 1));
+  const first = Math.ceil(low / step);
+  const values = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
+  return values.map((value) => ({ value, label: kind === "time" ? duration(value) : label(value) }));
+}
+
+function logTicks(low, high, most) {
+  const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
+  const powers = Array.from({ length: last - first + 1 }, (_, i) => 10 ** (first + i));
+  const factors = Math.log10(high / low) * 2 <= most ? [1, 3] : [1];
+  const values = powers.flatMap((power) => factors.map((f) => f * power)).filter((v) => v >= low && v <= high);
+  const stride = Math.ceil(values.length / most);
+  return values.filter((_, i) => i % stride === 0).map((value) => ({ value, label: label(value) }));
+}
+
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 9 });
+
+/** Exact, unlike a metric's label: neighbouring ticks of a deep zoom must differ. */
+function label(tick) {
+  const value = Number(tick.toPrecision(10));
+  const size = Math.abs(value);
+  if (size >= 1e15 || (size > 0 && size < 1e-3)) return value.toExponential();
+  return size >= 1e4 ? compact.format(value) : String(value);
+}

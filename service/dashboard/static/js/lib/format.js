@@ -1,0 +1,55 @@
+// Numbers and times for people.
+
+export const NONE = "–";
+
+const whole = new Intl.NumberFormat("en");
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const count = (value) => (value == null ? NONE : whole.format(value));
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const percent = (share) => (share == null ? NONE : `${Math.round(share * 100)}%`);
+
+/** A metric. NaN and the infinities arrive as strings. */
+export function number(given, digits = 4) {
+  if (given == null) return NONE;
+  const value = Number(given);
+  const size = Math.abs(value);
+  if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
+  const rounded = Number(value.toPrecision(digits));
+  if (size >= 1e15 || (size > 0 && size < 1e-3)) return rounded.toExponential();
+  if (size >= 1e5) return compact.format(value);
+  return size >= 1000 ? whole.format(Math.round(value)) : String(rounded);
+}
+
+export function bytes(size) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), 5);
+  const value = size / 1024 ** power;
+  return `${Number(value.toFixed(value < 10 ? 2 : 1))} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
+}
+
+/** The two largest units, as in `3 h 20 min`. */
+export function duration(seconds) {
+  if (seconds == null) return NONE;
+  const total = Math.max(0, Math.round(seconds));
+  const parts = [
+    [Math.floor(total / 86400), "d"],
+    [Math.floor(total / 3600) % 24, "h"],
+    [Math.floor(total / 60) % 60, "min"],
+    [total % 60, "s"],
+  ];
+  const first = parts.findIndex(([value]) => value > 0);
+  if (first < 0) return "0 s";
+  const shown = parts.slice(first, first + 2).filter(([value]) => value > 0);
+  return shown.map((part) => part.join(" ")).join(" ");
+}
+
+export function ago(time) {
+  if (time == null) return NONE;
+  const seconds = (Date.now() - new Date(time)) / 1000;
+  return seconds < 5 ? "just now" : `${duration(seconds).split(" ", 2).join(" ")} ago`;
+}
+
+const dayAndTime = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "medium" });
+
+/** Local time, as `2026-03-01 14:05:09`. */
+export const moment = (time) => dayAndTime.format(new Date(time));

@@ -1,0 +1,66 @@
+// Small parts that several pages use.
+
+import { h } from "./dom.js";
+import { ago, moment } from "./format.js";
+
+// Each state has a shape and a word as well as a colour.
+const STATES = {
+  queued: ["neutral", "○"],
+  starting: ["info", "◔"],
+  running: ["info", "●"],
+  stalled: ["danger", "▲"],
+  stopping: ["warning", "◑"],
+  paused: ["neutral", "‖"],
+  succeeded: ["good", "✓"],
+  failed: ["danger", "✕"],
+  cancelled: ["neutral", "■"],
+  ready: ["good", "●"],
+  draining: ["warning", "◑"],
+  quarantined: ["danger", "▲"],
+  offline: ["neutral", "○"],
+  waiting: ["warning", "…"],
+  frozen: ["danger", "▲"],
+  exited: ["neutral", "✕"],
+  info: ["neutral", "·"],
+  warning: ["warning", "▲"],
+  error: ["danger", "✕"],
+};
+
+export const stateShape = (state) => STATES[state][1];
+
+export function badge(state, label = state) {
+  const [tone, shape] = STATES[state] ?? STATES.info;
+  return h(`span.badge.${tone}`, null, h("span.shape", { "aria-hidden": "true" }, shape), h("span", null, label));
+}
+
+export const since = (time) => h("time", { datetime: time, title: time && moment(time) }, ago(time));
+
+export function empty(title, ...advice) {
+  return h("div.empty", null, h("strong", null, title), h("p", null, advice));
+}
+
+/**
+ * `columns` are [heading, item => content, class]. With the class `number` a column is set to
+ * the right, and with `wide` it is left out on a phone.
+ */
+export function table(columns, items, keyOf) {
+  const cell = (tag, classes, content) => h(tag, { class: classes }, content);
+  const row = (item) => columns.map(([, content, classes]) => cell("td", classes, content(item)));
+  return h(
+    "div.scroll",
+    null,
+    h(
+      "table",
+      null,
+      h("thead", null, h("tr", null, columns.map(([heading, , classes]) => cell("th", classes, heading)))),
+      h("tbody", null, items.map((item) => h("tr", { "data-key": keyOf(item) }, row(item)))),
+    ),
+  );
+}
+
+export const unseen = (text) => h("span.unseen", null, text);
+
+/** Pairs of a label and a value. */
+export function facts(pairs) {
+  return h("dl.pairs", null, pairs.map(([label, value]) => h("div", null, h("dt", null, label), h("dd", null, value))));
+}

@@ -1,0 +1,111 @@
+// A new run: edit a spec or start from a stored one, and see its plan or its errors while typing.
+
+import { Editor } from "../editor/editor.js";
+import { showPlan } from "../editor/plan.js";
+import { acting, ask, toast } from "../lib/actions.js";
+import { get, getAll, path, send } from "../lib/api.js";
+import { $, h, show } from "../lib/dom.js";
+import { counted } from "../lib/format.js";
+import { debounce, live } from "../lib/live.js";
+import { badge } from "../lib/parts.js";
+import { view } from "../lib/view.js";
+import { toYaml } from "../lib/yaml.js";
+
+const example = $("#spec").defaultValue;
+let configs = [];
+let checked = null;
+let loaded = null;
+let submission = null;
+
+const check = live(async () => {
+  const { text } = editor;
+  if (text === checked) return;
+  const plan = await unlessInvalid(send("POST", "/v1/plan", request(text)));
+  checked = text;
+  if (!plan) return;
+  showErrors([]);
+  showPlan(plan);
+});
+const checkSoon = debounce(check);
+
+const editor = new Editor(() => {
+  submission = null;
+  sessionStorage.setItem(draftKey(), editor.text);
+  checkSoon();
+});
+
+const loadSource = live(async () => {
+  if (loaded === draftKey()) return;
+  configs = await getAll("/v1/configs");
+  const option = ({ name, version }) => h("option", { value: name }, `${name} (version ${version})`);
+  show($("#config"), h("option", { value: "" }, view.get("clone") ? "The cloned run" : "An example"), configs.map(option));
+  $("#config").value = view.get("config") ?? "";
+  const text = sessionStorage.getItem(draftKey()) ?? (await sourceText());
+  // What was typed while the page loaded is already the draft.
+  if (text !== editor.text) editor.text = text;
+  loaded = draftKey();
+});
+
+$("#config").onchange = ({ target }) => {
+  view.set({ config: target.value, clone: null });
+  sessionStorage.removeItem(draftKey());
+  loadSource();
+};
+
+$("#new-run").onsubmit = acting(async () => {
+  // If the answer is lost, pressing Submit again gives the same run, not a second one.
+  submission ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const run = await unlessInvalid(send("POST", "/v1/runs", request(editor.text), { "Idempotency-Key": submission }));
+  if (!run) return toast("The spec has errors. Mend the marked lines, then submit it.", "danger");
+  submission = null;
+  location.assign(path`/runs/${run.id}`);
+});
+
+$("#save").onclick = acting(async () => {
+  const name = h("input", { name: "name", value: view.get("config"), required: true });
+  const body = [h("label.field", null, "Name", name), h("p.muted", null, "A name that exists gets a new version.")];
+  const answer = await ask({ title: "Store this spec as a config", body, yes: "Store" });
+  if (!answer) return;
+  const stored = await send("POST", path`/v1/configs/${answer.name.trim()}/versions`, editor.text);
+  toast(`Stored ${stored.name}, version ${stored.version}.`);
+  view.set({ config: stored.name, clone: null });
+  sessionStorage.setItem(draftKey(), editor.text);
+  loaded = null;
+  loadSource();
+});
+
+/** A draft outlasts a reload, and a log-in that has expired. */
+function draftKey() {
+  return `draft${location.search}`;
+}
+
+async function sourceText() {
+  if (view.get("config")) return textOf(await get(path`/v1/configs/${view.get("config")}`));
+  if (view.get("clone")) return textOf(await get(path`/v1/runs/${view.get("clone")}`));
+  return example;
+}
+
+function textOf({ name, spec }) {
+  return toYaml({ name, ...spec });
+}
+
+/** An unchanged config is sent by its name, because its text has the secrets masked. */
+function request(text) {
+  const config = configs.find((stored) => stored.name === view.get("config") && textOf(stored) === text);
+  return config ? { config: config.name, version: config.version } : text;
+}
+
+/** The answer, or null after showing why the spec was refused. */
+function unlessInvalid(answer) {
+  return answer.catch((problem) => {
+    if (![413, 422].includes(problem.status)) throw problem;
+    showErrors(problem.errors.length ? problem.errors : [{ field: "", message: problem.message }]);
+    return null;
+  });
+}
+
+function showErrors(errors) {
+  $("#plan").hidden = errors.length > 0;
+  show($("#verdict"), errors.length ? badge("error", counted(errors.length, "error")) : badge("succeeded", "valid"));
+  editor.showErrors(errors);
+}

@@ -1,0 +1,55 @@
+// The top of a run's page: is it healthy, and if not, why.
+
+import { path } from "../lib/api.js";
+import { $, h, show } from "../lib/dom.js";
+import { count, counted, duration, NONE, number, percent } from "../lib/format.js";
+import { badge, since } from "../lib/parts.js";
+import { goodputShare, progress } from "./progress.js";
+
+const REASON_TONES = { stalled: "danger", failed: "danger", queued: "neutral", paused: "neutral", stopping: "warning" };
+
+export function showHeader(run) {
+  document.title = `${run.name} (${run.state}) · Stagewatch`;
+  show($("#state"), badge(run.state));
+  show($("#about"), about(run).map((part) => h("span", null, part)));
+  show($("#figures"), figures(run).map(([label, value]) => h("div", null, h("dt", null, label), h("dd", null, value))));
+}
+
+function about(run) {
+  const split = Object.entries(run.spec.trainer?.parallel ?? {})
+    .filter(([kind, size]) => ["pipeline", "tensor", "sequence", "data"].includes(kind) && size > 1)
+    .map((pair) => pair.join(" "));
+  const ranks = counted(run.ranks, "rank") + (split.length ? ` (${split.join(" × ")})` : "");
+  return [run.id, run.owner, ranks, `attempt ${run.attempt}`, ["created ", since(run.created_at)]];
+}
+
+function figures(run) {
+  const took = run.finished_at && (new Date(run.finished_at) - new Date(run.created_at)) / 1000;
+  return [
+    ["Step", run.total_steps ? progress(run) : count(run.step)],
+    took ? ["Took", duration(took)] : ["Time left", run.state === "running" ? duration(run.seconds_left) : NONE],
+    ["Loss", number(run.latest.loss)],
+    ["Tokens per second", number(run.latest.tokens_per_second)],
+    ["Tokens", number(run.latest.tokens)],
+    ["Goodput", percent(goodputShare(run))],
+  ];
+}
+
+/** `hang` is the newest event that has a hang report, if any. */
+export function showNotice(run, hang) {
+  const tone = REASON_TONES[run.state];
+  const link = (classes) => h(`a.${classes}`, { href: path`/reports/${hang.data.report_id}` }, "Open the report");
+  const notice = (classes, ...content) => h(`div.notice.${classes}`, null, content);
+  const isPresent = hang?.attempt === run.attempt && hang.kind !== "hang_recovered";
+  if (tone === "danger" && isPresent) {
+    const text = run.state === "stalled" ? hang.message : run.reason;
+    show($("#notice"), notice(tone, h("p", null, text), link("button.grave")));
+  } else if (tone && run.reason) {
+    show($("#notice"), notice(tone, h("p", null, run.reason), run.state === "queued" && h("a.button", { href: "/workers" }, "See the workers")));
+  } else if (hang && hang.kind !== "hang_recovered") {
+    const when = h("span.muted", null, "Last hang, ", since(hang.time), ": ");
+    show($("#notice"), notice("warning", h("p", null, when, hang.message), link("button")));
+  } else {
+    show($("#notice"));
+  }
+}

@@ -1,0 +1,100 @@
+// The tabs that list what has happened: events, attempts, goodput, reports and checkpoints.
+
+import { button } from "../lib/actions.js";
+import { getAll, mayChange, mayControl, path, send } from "../lib/api.js";
+import { $, h, show } from "../lib/dom.js";
+import { bytes, count, duration, moment, NONE, number } from "../lib/format.js";
+import { badge, empty, since, table, unseen } from "../lib/parts.js";
+import { clone } from "./controls.js";
+
+const EVENTS_AT_A_TIME = 200;
+const GOODPUT = { training: "Training", stalled: "Stalled", restarting: "Starting and restarting", redone: "Redone" };
+
+let eventsShown = EVENTS_AT_A_TIME;
+
+const reportLink = (event, text) => h("a", { href: path`/reports/${event.data.report_id}` }, text);
+const kindBadge = (event) => badge(event.level, event.kind.replaceAll("_", " "));
+
+export function showEvents(events) {
+  const columns = [
+    ["Time", (event) => moment(event.time), "muted tight wide"],
+    ["Event", kindBadge, "tight"],
+    ["What happened", (event) => [event.message, event.data.report_id && [" ", reportLink(event, "Report")]], "lead prose"],
+    ["Step", (event) => count(event.step), "number"],
+    ["Attempt", (event) => count(event.attempt), "number wide"],
+    ["By", (event) => event.actor ?? NONE, "muted tight wide"],
+  ];
+  function more() {
+    eventsShown += EVENTS_AT_A_TIME;
+    showEvents(events);
+  }
+  show(
+    $("#event-list"),
+    table(columns, events.all.slice(-eventsShown).reverse(), (event) => event.id),
+    events.all.length > eventsShown && h("div.paging", null, button("Show earlier events", more)),
+  );
+}
+
+export async function showAttempts(run) {
+  const attempts = await getAll(path`/v1/runs/${run.id}/attempts`);
+  const seconds = ({ started_at: start, ended_at: end }) => ((end ? new Date(end) : Date.now()) - new Date(start)) / 1000;
+  const workers = ({ workers: names }) => (names.length > 3 ? `${names.length} workers` : names.join(", "));
+  const columns = [
+    ["Attempt", (attempt) => attempt.number, "tight"],
+    ["Started", (attempt) => moment(attempt.started_at), "muted tight wide"],
+    ["Lasted", (attempt) => duration(seconds(attempt)), "tight"],
+    ["Steps", (attempt) => `${count(attempt.first_step ?? 0)} → ${count(attempt.last_step)}`, "tight"],
+    ["Workers", (attempt) => h("span", { title: attempt.workers.join(", ") }, workers(attempt)), "tight wide"],
+    ["Result", (attempt) => [attempt.result ?? "in progress", attempt.reason && h("div.muted", null, attempt.reason)], "lead prose"],
+  ];
+  const none = empty("No attempt yet", "The first one starts when workers have enough free slots.");
+  show($("#attempts"), attempts.length ? table(columns, attempts.reverse(), (attempt) => attempt.number) : none);
+}
+
+export function showGoodput({ goodput }) {
+  const parts = Object.entries(GOODPUT).map(([kind, label]) => {
+    const stretch = h(`span.${kind}`);
+    stretch.style.flexGrow = goodput[kind];
+    return { stretch, key: h(`span.${kind}`, null, h("span.swatch"), label, h("strong", null, duration(goodput[kind]))) };
+  });
+  $("#goodput-bar").replaceChildren(...parts.map((part) => part.stretch));
+  show($("#goodput-legend"), parts.map((part) => part.key));
+}
+
+export function showReports({ reports }) {
+  const columns = [
+    ["Kind", kindBadge, "tight"],
+    ["Report", (event) => reportLink(event, event.message), "lead prose"],
+    ["Step", (event) => count(event.step), "number wide"],
+    ["Attempt", (event) => count(event.attempt), "number wide"],
+    ["When", (event) => since(event.time), "number muted wide"],
+  ];
+  const none = empty("No reports", "The watchdog writes one when the run stops making progress. Dump stacks captures a healthy run too.");
+  show($("#report-list"), reports.length ? table(columns, reports, (event) => event.data.report_id) : none);
+}
+
+export async function showCheckpoints(run) {
+  const checkpoints = await getAll(path`/v1/runs/${run.id}/checkpoints`);
+  async function togglePin({ step, pinned }) {
+    await send(pinned ? "DELETE" : "PUT", path`/v1/runs/${run.id}/checkpoints/${step}/pin`);
+    await showCheckpoints(run);
+  }
+  const buttons = (saved) =>
+    h(
+      "div.buttons",
+      null,
+      mayControl(run.owner) && button(saved.pinned ? "Unpin" : "Pin", () => togglePin(saved)),
+      mayChange && button("New run from here", () => clone(run, saved.step)),
+    );
+  const columns = [
+    ["Step", (saved) => [count(saved.step), saved.pinned && h("span.badge.info.aside", null, "pinned")], "tight"],
+    ["Folder", (saved) => saved.path, "lead prose mono muted wide"],
+    ["Tokens", (saved) => number(saved.tokens), "number wide"],
+    ["Size", (saved) => bytes(saved.size), "number wide"],
+    ["Saved", (saved) => since(saved.created_at), "number muted wide"],
+    [unseen("Actions"), buttons],
+  ];
+  const every = run.spec.trainer?.checkpoint.every;
+  const none = empty("No checkpoints", every ? `The run saves every ${count(every)} steps, and when it is paused.` : "A script keeps its own checkpoints.");
+  show($("#checkpoint-list"), checkpoints.length ? table(columns, checkpoints.reverse(), (saved) => saved.step) : none);
+}
