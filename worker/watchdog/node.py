@@ -155,7 +155,9 @@ class NodeWatch:
         if states == {"left"} and not self._builtin_trainer:
             return None
         if states == {"no"} and not any(probed.header.step > 0 for probed in living):
-            return "starting" if silence > SILENT_START_SECONDS else None
+            # Ranks on other nodes may be waiting for these to join.
+            alone = (self.roster.world_size or 0) <= len(self.roster.ranks)
+            return None if alone and silence < SILENT_START_SECONDS else "starting"
         return "starting" if "joining" in states else "working"
 
     def _pulse(self, probed: Probed, now: float, share: float | None, steady: bool) -> RankPulse:

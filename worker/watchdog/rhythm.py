@@ -25,6 +25,7 @@ class Rhythm:
         self._progress = 0.0
         self._situation: Situation | None = None
         self._excused = False
+        self._stalled = False
 
     def observe(self, now: float, progress: float, situation: Situation | None) -> None:
         """`progress` is the time of the latest. `situation` is None while silence is expected."""
@@ -34,17 +35,17 @@ class Rhythm:
         self._observed = now
         if progress > self._progress:
             self._learn(now, progress - self._progress)
-            self._progress, self._excused = progress, False
+            self._progress, self._excused, self._stalled = progress, False, False
         self._situation = situation
         self._excused |= situation in (None, "starting")
+        silence = now - self._progress
+        self._stalled = situation is not None and (
+            self._stalled
+            or (silence >= SHORTEST_SILENCE[situation] and silence >= MARGIN * self._usual_pause())
+        )
 
     def stalled_seconds(self) -> float | None:
-        if self._observed is None or self._situation is None:
-            return None
-        silence = self._observed - self._progress
-        if silence < SHORTEST_SILENCE[self._situation]:
-            return None
-        return silence if silence >= MARGIN * self._usual_pause() else None
+        return self._observed - self._progress if self._observed and self._stalled else None
 
     def _usual_pause(self) -> float:
         stuck = self._situation == "stuck"

@@ -1,0 +1,143 @@
+"""Runs a command under guard, again if asked to, in step with the job's other nodes."""
+
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from stagewatch.protocol.ranks import Crash
+
+from .background import in_background
+from .guard import Guard
+from .launch import Launch
+from .node import NodeWatch
+from .ptrace import ptrace_problem
+from .report_folder import ReportFolder, say
+from .signals import SignalRelay
+from .team import LOST_SECONDS, Outcome, Team
+
+HUNG = 124
+TICK_SECONDS = 0.5
+FAILED_PEER_SECONDS = 5.0
+"""How long ranks get to print their own errors, once another node's part has failed."""
+
+
+@dataclass(frozen=True)
+class Options:
+    command: list[str]
+    kill_after: float
+    report_only: bool
+    restarts: int
+    include_locals: bool
+
+
+def run_guarded(options: Options, reports: ReportFolder) -> int:
+    """The exit status for `watch`. Call it on the main thread."""
+    relay = SignalRelay()
+    # Before the launch, py-spy would hold up the job; and its verdict only informs.
+    checked = in_background(lambda: (problem := ptrace_problem()) and say(f"warning: {problem}"))
+    status = in_background(_Attempts(options, reports, relay).run)
+    relay.relay_until(status)
+    checked.exception()
+    reports.close()
+    return status.result()
+
+
+class _Attempts:
+    def __init__(self, options: Options, reports: ReportFolder, relay: SignalRelay) -> None:
+        self._options = options
+        self._reports = reports
+        self._relay = relay
+        self._host = socket.gethostname()
+        self._team = Team(reports.path, self._host)
+        self._faults: set[str] = set()
+
+    def run(self) -> int:
+        me = self._team.me
+        try:
+            while True:
+                status = self._attempt()
+                if not (self._may_restart() and self._all_will_restart()):
+                    return status
+                say(f"starting the job again (restart {me.attempt} of {self._options.restarts})")
+                me.attempt += 1
+                me.ranks, me.stalled_seconds, me.outcome, me.ended = [], None, None, False
+        finally:
+            self._team.leave()
+
+    def _attempt(self) -> int:
+        options, me = self._options, self._team.me
+        if self._relay.ending:
+            return 128 + self._relay.ending
+        make_node = partial(
+            NodeWatch,
+            host=self._host,
+            include_locals=options.include_locals,
+            kill_after=None if options.report_only else options.kill_after,
+        )
+        launch = Launch(options.command, me.attempt, self._relay, make_node)
+        me.outcome, status = self._follow(launch)
+        self._team.exchange()
+        launch.close()
+        me.ended = True
+        return status
+
+    def _follow(self, launch: Launch) -> tuple[Outcome, int]:
+        guard = Guard(launch.node, self._team, self._reports, self._options.kill_after)
+        give_up: float | None = None
+        while (status := launch.wait(TICK_SECONDS)) is None:
+            confirmed = self._despite_faults(guard.look)
+            outcomes = {peer.outcome for peer in self._team.in_attempt()}
+            if not self._options.report_only and (confirmed or "hung" in outcomes):
+                where = "" if confirmed else f"; the report is in {self._reports.path}"
+                say(f"ending the hung job{where}")
+                return "hung", HUNG
+            if "failed" in outcomes and self._may_restart():
+                give_up = give_up or time.monotonic() + FAILED_PEER_SECONDS
+                if time.monotonic() > give_up:
+                    say("the job has failed on another node; ending it here")
+                    return "failed", 1
+        self._despite_faults(partial(guard.finish, succeeded=status == 0))
+        if status and not self._relay.ending:
+            self._despite_faults(lambda: _tell_of(launch.node.first_crash()))
+        return "failed" if status else "succeeded", status
+
+    def _despite_faults(self, work: Callable[[], object]) -> object:
+        """A fault of the watchdog must never take the job down."""
+        try:
+            return work()
+        except Exception as error:
+            if repr(error) not in self._faults:
+                self._faults.add(repr(error))
+                say(f"warning: the watchdog failed; the job goes on\n{traceback.format_exc()}")
+            return None
+
+    def _may_restart(self) -> bool:
+        return self._team.me.attempt <= self._options.restarts and not self._relay.ending
+
+    def _all_will_restart(self) -> bool:
+        """Wait until the attempt has ended on every node. A node that succeeded waits too."""
+        team, me = self._team, self._team.me
+        latecomers_due = time.monotonic() + LOST_SECONDS
+        while not self._relay.ending:
+            team.exchange()
+            peers = team.peers()
+            if any(peer.attempt > me.attempt for peer in peers):
+                return True
+            failed = any(member.outcome in ("failed", "hung") for member in (me, *peers))
+            if gone := [peer for peer in peers if team.is_gone(peer)]:
+                if failed:
+                    say(f"not starting the job again: the watch on {gone[0].host} is gone")
+                return False
+            complete = team.has_met_everyone() or time.monotonic() > latecomers_due
+            if complete and all(peer.ended and peer.attempt == me.attempt for peer in peers):
+                return failed
+            time.sleep(TICK_SECONDS / 2)
+        return False
+
+
+def _tell_of(crash: Crash | None) -> None:
+    if crash and not crash.secondary:
+        say(f"rank {crash.rank} failed first: {crash.summary}")

@@ -1,0 +1,69 @@
+"""`stagewatch watch`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def _seconds(text: str) -> float:
+    from pydantic import TypeAdapter, ValidationError
+
+    from stagewatch.config.fields import Seconds
+
+    try:
+        return TypeAdapter(Seconds, config={"allow_inf_nan": False}).validate_python(text)
+    except ValidationError:
+        raise typer.BadParameter(f"{text} is no length of time; write 600, or 10m") from None
+
+
+def watch(
+    command: Annotated[
+        list[str], typer.Argument(help="The job, such as: -- torchrun --nproc-per-node 8 train.py")
+    ],
+    kill_after: Annotated[
+        float,
+        typer.Option(
+            parser=_seconds,
+            metavar="SECONDS",
+            help="How long a stall that is not a proven hang may hold the job up.",
+        ),
+    ] = 600,
+    report_only: Annotated[
+        bool, typer.Option("--report-only", help="Report hangs, but never end the job.")
+    ] = False,
+    restarts: Annotated[
+        int, typer.Option(min=0, help="Start the job again this often after a hang or a failure.")
+    ] = 0,
+    on_report: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CMD",
+            help="A shell command to run for each new verdict. It gets the report's path last.",
+        ),
+    ] = None,
+    report_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            show_default="$STAGEWATCH_HOME/reports",
+            help="Where reports go. The nodes of one job must share it.",
+        ),
+    ] = None,
+    include_locals: Annotated[
+        bool,
+        typer.Option("--locals", help="Put local variables, which may hold secrets, in reports."),
+    ] = False,
+) -> None:
+    """Guard any PyTorch job, with no server.
+
+    Exits with the job's status, or with 124 after ending a hung job.
+    """
+    from stagewatch.settings import Settings
+
+    from .attempts import Options, run_guarded
+    from .report_folder import ReportFolder
+
+    reports = ReportFolder(report_dir or Settings().home / "reports", on_report)
+    options = Options(command, kill_after, report_only, restarts, include_locals)
+    raise typer.Exit(run_guarded(options, reports))
