@@ -1,8 +1,7 @@
 """The commands around a training run: `prepare`, `samples` and `export`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +14,6 @@ from stagewatch.errors import StagewatchError
 if TYPE_CHECKING:
     from stagewatch.config.spec import TrainerSpec
 
-    from .data.cache import OnProgress
     from .data.corpus import Corpus
 
 Overrides = Annotated[
@@ -63,7 +61,8 @@ def samples(
 
     trainer, done = find_step(target, step, overrides or [])
     listing = list_step(trainer, _open_corpus(trainer), done)
-    print(json.dumps(listing.as_json()) if as_json else listing.as_text())
+    text = json.dumps(listing.as_json()) if as_json else listing.as_text()
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def export(
@@ -91,27 +90,22 @@ def export(
 
 
 def _open_corpus(trainer: "TrainerSpec") -> "Corpus":
+    """With a progress bar on the standard error, in which each source counts alike."""
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
     from stagewatch.settings import Settings
 
     from .data.corpus import open_corpus
 
-    with _progress_bar() as on_progress:
-        return open_corpus(trainer, Settings().home / "cache", on_progress)
-
-
-@contextmanager
-def _progress_bar() -> Iterator["OnProgress"]:
-    from rich.console import Console
-    from rich.progress import Progress, TextColumn
-
+    shares = {Path(part.path).absolute(): 0.0 for part in trainer.data.sources}
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     with Progress(label, *Progress.get_default_columns()[1:], console=console) as bar:
-        tasks = {}
+        task = bar.add_task("Opening the data", total=len(shares))
 
         def show(source: Path, share: float | None) -> None:
-            if source not in tasks:
-                tasks[source] = bar.add_task(f"Tokenizing {source.name}", total=1)
-            bar.update(tasks[source], completed=share)
+            shares[source] = share or 0
+            bar.update(task, description=source.name, completed=sum(shares.values()))
 
-        yield show
+        return open_corpus(trainer, Settings().home / "cache", show)

@@ -5,7 +5,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagewatch.worker.engine.data.order import Blend, Skips, shuffled
+from stagewatch.config.skips import Skips
+from stagewatch.worker.engine.data.order import Blend, shuffled
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None)
 

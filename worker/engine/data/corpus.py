@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stagewatch.config.skips import Skips
 from stagewatch.config.spec import TrainerSpec
 from stagewatch.errors import StagewatchError
 
 from ...probe import marks
 from .cache import OnProgress
-from .order import Blend, Skips, shuffled
+from .order import Blend, shuffled
 from .sources import Source, open_sources
 from .tokens import TokenFile
 
@@ -35,7 +36,7 @@ class Sample(NamedTuple):
 
 class Corpus:
     def __init__(self, sources: list[Source], trainer: TrainerSpec) -> None:
-        assert trainer.model.seq_len and trainer.model.vocab_size, "the spec must be complete"  # noqa: PT018
+        assert trainer.model.seq_len and trainer.model.vocab_size, "the spec must be complete"
         self.sources = sources
         self._width = trainer.model.seq_len + 1
         self._vocab_size = trainer.model.vocab_size

@@ -4,7 +4,7 @@ There is no index to build, hold or save, whatever the size of the corpus. A res
 these functions giving what they gave before, so their results must never change.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from hashlib import blake2b
 from itertools import accumulate
@@ -58,24 +58,3 @@ class Blend:
 
 def _portion(count: int, share: Fraction) -> int:
     return (2 * count * share.numerator + share.denominator) // (2 * share.denominator)
-
-
-class Skips:
-    """Ranges [first, end) of positions that are left out. They may overlap, in any order."""
-
-    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
-        self._ranges: list[tuple[int, int]] = []
-        covered = 0
-        for first, end in sorted(ranges):
-            if end > max(first, covered):
-                self._ranges.append((max(first, covered), end))
-                covered = end
-
-    def position(self, consumed: int) -> int:
-        """Where in the order the sample stands that is read after `consumed` others."""
-        position = consumed
-        for first, end in self._ranges:
-            if position < first:
-                break
-            position += end - first
-        return position

@@ -28,13 +28,12 @@ class Source:
 def open_sources(
     data: DataSpec, seq_len: int, cache_dir: Path, on_progress: OnProgress
 ) -> list[Source]:
-    parts = data.sources
+    paths = [Path(part.path).absolute() for part in data.sources]
     # Every path is looked for first: a typo in the last must not wait for hours of tokenizing.
-    pairs = [_find(Path(part.path)) for part in parts]
+    pairs = [_find(path) for path in paths]
     tokenizer = cache(lambda: open_tokenizer(data.tokenizer))
     sources = []
-    for part, pair in zip(parts, pairs, strict=True):
-        path = Path(part.path)
+    for part, path, pair in zip(data.sources, paths, pairs, strict=True):
         try:
             if pair:
                 tokens = megatron.open_pair(*pair, data.split)

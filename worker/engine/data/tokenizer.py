@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,9 +72,14 @@ class HubTokenizer:
 
 
 def _end_tokens(name: str) -> Iterator[str]:
-    """tokenizer.json does not say which token ends a text; the files beside it may."""
-    for filename in ("tokenizer_config.json", "special_tokens_map.json"):
-        token = hub.fetch(name, filename) and hub.read_json(name, filename).get("eos_token")
-        if token:
-            yield token["content"] if isinstance(token, dict) else token
+    """tokenizer.json does not say which token ends a text. Lazy, since a look may ask the hub."""
+    yield from _declared_end(name, "tokenizer_config.json")
     yield from _USUAL_ENDS
+    yield from _declared_end(name, "special_tokens_map.json")
+
+
+def _declared_end(name: str, filename: str) -> Iterator[str]:
+    if Path(name).is_file() or not hub.fetch(name, filename):
+        return
+    if token := hub.read_json(name, filename).get("eos_token"):
+        yield token["content"] if isinstance(token, dict) else token

@@ -18,8 +18,8 @@ def write_tokenizer(trainer: TrainerSpec, folder: Path) -> dict[str, int | None]
     name = trainer.data.tokenizer or BYTES
     end = None
     if name != BYTES:
-        for path in tokenizer_files(name):
-            shutil.copyfile(path, folder / path.name)
+        for filename, path in tokenizer_files(name).items():
+            shutil.copyfile(path, folder / filename)
         end = HubTokenizer(name).end_id
     elif trainer.model.vocab_size == BYTES_END + 1:
         # With another size, `bytes` is only the default beside data that came tokenized.
