@@ -103,7 +103,7 @@ def _explain(root: type[Section], error: ErrorDetails) -> Problem:
 
 def _unknown_key(root: type[Section], keys: tuple[str, ...]) -> str:
     parent, key = keys[:-1], keys[-1]
-    paths = _key_paths(root)
+    paths = key_paths(root)
     elsewhere = [".".join(path) for path in paths if path[-1] == key]
     siblings = [path[-1] for path in paths if path[:-1] == parent]
     hint = did_you_mean(key, siblings)
@@ -114,17 +114,17 @@ def _unknown_key(root: type[Section], keys: tuple[str, ...]) -> str:
 
 
 def _keys_in(root: type[Section], parent: tuple[str, ...]) -> str:
-    return ", ".join(path[-1] for path in _key_paths(root) if path[:-1] == parent)
+    return ", ".join(path[-1] for path in key_paths(root) if path[:-1] == parent)
 
 
 @cache
-def _key_paths(section: type[Section]) -> list[tuple[str, ...]]:
+def key_paths(section: type[Section]) -> list[tuple[str, ...]]:
     paths: list[tuple[str, ...]] = []
     for name, field in section.model_fields.items():
         key = field.alias or name
         paths.append((key,))
         for inner in _sections_in(field.annotation):
-            paths += [(key, *path) for path in _key_paths(inner)]
+            paths += [(key, *path) for path in key_paths(inner)]
     return paths
 
 

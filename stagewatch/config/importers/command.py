@@ -99,8 +99,12 @@ def _first_argument(words: list[str]) -> int:
 
 
 def _end_of_command(words: list[str], first: int) -> int:
-    """A line's end counts only after the last flag, since pasted lines lose their backslashes."""
+    """Pasted lines lose their backslashes, so a line's end counts only after the last flag, and
+    not before a number."""
     operators = [i for i in range(first, len(words)) if isinstance(words[i], _Operator)]
     end = next((i for i in operators if words[i] != "\n"), len(words))
     last_flag = max((i for i in range(first, end) if words[i].startswith("--")), default=first)
-    return min(end, next((i for i in operators if i > last_flag), end))
+    ends = (
+        i for i in operators if i > last_flag and not "".join(words[i + 1 : i + 2])[:1].isdigit()
+    )
+    return min(end, next(ends, end))

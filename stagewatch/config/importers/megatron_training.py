@@ -21,7 +21,7 @@ def import_data(flags: Settings, ledger: Ledger, locate: Callable[[str], str]) -
             raise ValueError("must be one path, or a weight before each path") from None
 
     flags.copy("--data-path", blend, "data.path")
-    flags.copy("--split", _shares, "data.split", [969, 30, 1])
+    flags.copy("--split", _shares, "data.split", _shares("969,30,1"))
 
 
 def _shares(text: str) -> list[float]:
