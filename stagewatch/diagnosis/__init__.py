@@ -1,1 +1,1 @@
-"""Pure functions from evidence to a report."""
+"""Pure functions from evidence to a report. `diagnose` and `policy` are the ways in."""

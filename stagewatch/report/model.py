@@ -122,3 +122,7 @@ class Report(Part):
     stalled_seconds: float | None = None
     held_up_seconds: float = 0
     """The part of the stall that counts toward `kill_after`."""
+    holding_up: bool = False
+    """That clock is running: a rank is frozen, gone or holding others up."""
+    awaits_proof: bool = False
+    """One more capture that shows the same would prove the hang."""

@@ -1,0 +1,250 @@
+"""What a rank outside communication is doing, followed into the thread or child that it awaits."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stagewatch.report.model import Cause
+
+from . import frames as stack
+from .evidence import Frame, Process, Thread
+from .job import Rank, main_thread, main_threads, newest_threads
+
+
+@dataclass(frozen=True)
+class Activity:
+    cause: Cause
+    doing: str
+    """Completes `rank 2 is ...`."""
+    line: Frame | None = None
+    known: bool = True
+    """False when nothing but the line is known."""
+    child: Process | None = None
+    """The child process that `line` is in."""
+
+
+@dataclass(frozen=True)
+class Sign:
+    """The marks of one kind of wait."""
+
+    cause: Cause
+    doing: str
+    library: re.Pattern[str]
+    """A library function under the user's line."""
+    source: re.Pattern[str]
+    """The text of the line being executed."""
+    system: re.Pattern[str]
+    """A native frame, or the function in which the kernel keeps the thread."""
+
+
+def _sign(cause: Cause, doing: str, library: str, source: str, system: str) -> Sign:
+    return Sign(cause, doing, *(re.compile(text or "(?!)") for text in (library, source, system)))
+
+
+_PROMPT = _sign(
+    "waiting_for_input",
+    "waiting at a debugger prompt",
+    r"(?:pdb|bdb|cmd|code)\.py:|(?:ipdb|IPython/terminal|debugpy|_pyrepl)/",
+    "",
+    "",
+)
+_INPUT = _sign(
+    "waiting_for_input",
+    "waiting for standard input",
+    r"(?:getpass|fileinput)\.py:",
+    r"(?<![\w.])input\(|\bstdin\b",
+    r"n_tty_read|PyOS_Readline|builtin_input",
+)
+_SIGNS = (
+    _sign(
+        "lock_wait",
+        "waiting for a lock file",
+        r"torch/utils/file_baton\.py:|(?:filelock|fasteners|portalocker)/",
+        r"\b(?:flock|lockf)\(",
+        r"locks_lock|flock|fcntl_setlk",
+    ),
+    _sign(
+        "data_stall",
+        "waiting for the next item of a queue",
+        r"(?:queue|multiprocessing/queues)\.py:get$",
+        "",
+        "",
+    ),
+    _sign(
+        "slow_code",
+        "waiting for a child process",
+        r"subprocess\.py:|multiprocessing/(?:popen_\w+|pool)\.py:",
+        r"\bos\.(?:system|waitpid|wait)\(",
+        r"do_wait$",
+    ),
+    _sign(
+        "io_stall",
+        "waiting for the network",
+        r"(?:socket|ssl)\.py:|(?:http|urllib3?|requests|httpcore|botocore|s3fs)/",
+        r"\.(?:recv|recv_into|recvfrom|sendall|accept|connect)\(",
+        r"sk_wait|tcp_|inet_csk|unix_stream|(?:__libc_)?(?:recv|connect|accept4?)$",
+    ),
+    _sign(
+        "io_stall",
+        "blocked on a file or pipe",
+        r"(?:shutil|pathlib|gzip|tarfile|zipfile|os|codecs|multiprocessing/connection)\.py:"
+        r"|torch/serialization\.py:|torch/distributed/checkpoint/filesystem\.py:"
+        r"|(?:fsspec|safetensors|pathlib|h5py)/|numpy/lib/_?npyio",
+        r"\bopen\(|\.(?:read|readline|readlines|readinto|write|flush|fsync|listdir|stat)\(",
+        r"(?:anon_)?pipe_(?:read|write|wait)|wait_for_partner|fifo_open|nfs|rpc_wait|io_schedule"
+        r"|folio_wait|wait_on_page|fuse_|(?:__libc_)?(?:read|write|open|pread|fsync)(?:64)?$",
+    ),
+    _sign(
+        "slow_code",
+        "sleeping",
+        "",
+        r"\bsleep\(",
+        r"(?:hrtimer_|do_|(?:__)?clock_)?nanosleep|time_sleep",
+    ),
+    _sign(
+        "lock_wait",
+        "waiting for a lock",
+        r"threading\.py:(?:wait|acquire|join|__enter__|_wait_for_tstate_lock)$"
+        r"|multiprocessing/synchronize\.py:|logging/__init__\.py:acquire$"
+        r"|importlib/_bootstrap\.py:acquire$",
+        r"\.acquire\(|(?i:^\s*with [\w.]{0,60}(?:(?<!b)lock|mutex)\w{0,40}\s*[:,])",
+        r"PyThread_acquire_lock|lock_PyThread_acquire|acquire_timed|_PyMutex_LockTimed",
+    ),
+)
+_LOADER = re.compile(
+    r"torch/utils/data/(?:dataloader|_utils/fetch)\.py:|(?:torchdata|webdataset|streaming)/"
+    r"|datasets/iterable_dataset\.py:"
+)
+_LOADER_WORKER = re.compile(r"(?:torch/utils/data/_utils|torchdata/.*)/worker\.py:_worker_loop$")
+_LOADER_FETCH = re.compile(r"torch/utils/data/_utils/fetch\.py:")
+_COMPUTING = re.compile(r"torch/(?:nn|autograd|optim|_dynamo|_inductor|_functorch)/|triton/")
+_EXITING = re.compile(r"threading\.py:_shutdown$|multiprocessing/util\.py:_exit_function$")
+_TAKES_LOCK = re.compile(r"(?:^|_)(?:lock|acquire)(?:_|$)")
+BUSY_SHARE = 0.5
+# A process that is always runnable gets only part of a core on a crowded machine.
+CROWDED_BUSY_SHARE = 0.05
+
+
+def waits_for_loader(frames: Sequence[Frame]) -> bool:
+    return stack.shows(_LOADER, frames)
+
+
+def is_loader_worker(process: Process) -> bool:
+    return stack.shows(_LOADER_WORKER, main_thread(newest_threads(process)).frames)
+
+
+def is_idle_loader_worker(process: Process) -> bool:
+    frames = main_thread(newest_threads(process)).frames
+    inner = stack.called_by_user(frames)
+    return stack.shows(_LOADER_WORKER, inner) and not stack.shows(_LOADER_FETCH, inner)
+
+
+def is_exiting(rank: Rank) -> bool:
+    """Whether its script has ended, and only the interpreter's shutdown remains."""
+    frames = rank.main.frames
+    ended = stack.shows(_EXITING, frames) and not any(map(stack.is_user, frames))
+    return ended and not rank.working_threads
+
+
+def activity_of(rank: Rank) -> Activity:
+    process, frames = rank.evidence.process, rank.main.frames
+    own = _of_process(process)
+    if own.cause == "waiting_for_input":
+        return own
+    if waits_for_loader(frames):
+        return _in_loader(rank, own)
+    if rank.nccl_groups and stack.waits_for_device(frames):
+        return Activity("slow_code", "waiting for its GPU to finish a computation", own.line)
+    if own.doing == "waiting for a child process":
+        return _in_child(rank, own)
+    if stack.joins_thread(frames) or own.cause == "data_stall":
+        return _in_thread(rank, own)
+    return own
+
+
+def _in_loader(rank: Rank, own: Activity) -> Activity:
+    for child in rank.evidence.children:
+        stopped = child.state == "stopped"
+        if is_loader_worker(child) and (stopped or not is_idle_loader_worker(child)):
+            worker = _of_process(child)
+            doing = "stopped by a signal" if stopped else worker.doing
+            doing = f"waiting for its data loader, whose worker is {doing}"
+            return Activity("data_stall", doing, worker.line, child=child)
+    if stack.shows(_LOADER_FETCH, rank.main.frames):
+        return Activity("data_stall", f"loading data, where it is {own.doing}", own.line)
+    return Activity("data_stall", "waiting for its data loader", own.line)
+
+
+def _in_child(rank: Rank, own: Activity) -> Activity:
+    children = [child for child in rank.evidence.children if not is_loader_worker(child)]
+    if len(children) == 1 and children[0].command:
+        return replace(own, doing=f"{own.doing}, `{children[0].command[:80]}`")
+    return own
+
+
+def _in_thread(rank: Rank, own: Activity) -> Activity:
+    """Follows a wait into the only thread that could end it."""
+    workers = [t for t in rank.working_threads if any(map(stack.is_user, t.frames))]
+    if len(workers) != 1:
+        return own
+    process, worker = rank.evidence.process, workers[0]
+    sampled = [t for threads in process.samples for t in threads if t.id and t.id == worker.id]
+    # The kernel's and the native view are of the main thread.
+    its = _of_thread(sampled or [worker], Process(cpu_share=process.cpu_share))
+    cause = own.cause if own.cause == "data_stall" else its.cause
+    return Activity(cause, f"waiting for one of its threads, which is {its.doing}", its.line)
+
+
+def _of_process(process: Process) -> Activity:
+    return _of_thread(main_threads(process) or [main_thread(newest_threads(process))], process)
+
+
+def _of_thread(samples: Sequence[Thread], process: Process) -> Activity:
+    frames = samples[-1].frames
+    line = stack.own_line(frames)
+    system = _system_functions(frames, process)
+    if _marked(_PROMPT, frames, system):
+        return Activity(_PROMPT.cause, _PROMPT.doing, line)
+    if process.reads_stdin or _marked(_INPUT, frames, system):
+        return Activity(_INPUT.cause, _INPUT.doing, line)
+    busy = _burns_cpu(samples, process)
+    inner = stack.called_by_user(frames)
+    # The library that a thread is in says more than the line or system call that it is on.
+    sign = next((sign for sign in _SIGNS if stack.shows(sign.library, inner)), None)
+    if busy and not (sign and (process.io_bytes or sign.cause != "io_stall")):
+        if any(stack.shows(_COMPUTING, sample.frames) for sample in samples):
+            return Activity("slow_code", "computing", line)
+        return Activity("busy_loop", "spinning on the CPU", line)
+    if sign := sign or next((sign for sign in _SIGNS if _marked(sign, frames, system)), None):
+        if sign.doing == "sleeping" and line and _TAKES_LOCK.search(line.function.lower()):
+            return Activity("lock_wait", "polling for a lock", line)
+        return Activity(sign.cause, sign.doing, line)
+    if process.state == "disk_sleep":
+        return Activity("io_stall", "blocked in the kernel on a disk or file system", line)
+    return Activity("slow_code", "outside communication", line, known=False)
+
+
+def _system_functions(frames: Sequence[Frame], process: Process) -> list[str]:
+    """Where the thread is below Python."""
+    with_native = main_thread(process.native_sample or []).frames
+    if stack.outline(with_native) != stack.outline(frames):
+        with_native = list(frames)
+    below = next((i for i, frame in enumerate(with_native) if not frame.native), 0)
+    return [frame.function for frame in with_native[:below]] + [process.kernel_wait or ""]
+
+
+def _marked(sign: Sign, frames: Sequence[Frame], system: Sequence[str]) -> bool:
+    line = stack.innermost(frames)
+    return (
+        stack.shows(sign.library, stack.called_by_user(frames))
+        or bool(line and sign.source.search(line.source or ""))
+        or any(map(sign.system.match, system))
+    )
+
+
+def _burns_cpu(samples: Sequence[Thread], process: Process) -> bool:
+    if process.cpu_share is None:
+        return all(sample.active and sample.holds_gil for sample in samples)
+    if all(sample.active for sample in samples):
+        return process.cpu_share >= CROWDED_BUSY_SHARE
+    return process.cpu_share >= BUSY_SHARE and any(sample.active is not False for sample in samples)

@@ -1,0 +1,1 @@
+"""Each module turns one shape of evidence into findings."""

@@ -1,0 +1,75 @@
+"""What to do about each cause."""
+
+from stagewatch.report.model import Cause
+
+_SLOW_WORK = (
+    "If this is slow work that will end, wrap it in "
+    '`with stagewatch.phase("name", patience=SECONDS):`.'
+)
+
+ADVICE: dict[Cause, str] = {
+    "hidden_exception": (
+        "Mend the exception; the hang only follows from it. Keep barriers and other collectives "
+        "out of `except` and `finally` blocks, so that a failing rank exits and prints its error."
+    ),
+    "collective_mismatch": (
+        "Every rank of a group must make the same collectives in the same order. Look just before "
+        "these lines for a branch on the rank or the data, or for ranks with different numbers "
+        "of batches. A restart will hang at the same place."
+    ),
+    "p2p_mismatch": (
+        "Sends and receives pair up by their order alone. Make both ends agree on how many "
+        "tensors pass, and on each one's shape and type: usually one end sends or expects an "
+        "extra tensor, or missed a change of shape. A restart will hang at the same place."
+    ),
+    "wait_cycle": (
+        "One of these ranks skipped a call, or makes its calls in another order than the rest. "
+        "Give every receive its send, use groups in the same order on all ranks, and exchange "
+        "both ways with `batch_isend_irecv`. A restart will hang at the same place."
+    ),
+    "data_stall": (
+        "Check the file or service that the line reads. To find a bad sample, run with "
+        "`num_workers=0` or with local variables in the report; `DataLoader(timeout=...)` turns "
+        "such a stall into an error."
+    ),
+    "io_stall": f"Check the file system or server that the line uses, from that host. {_SLOW_WORK}",
+    "lock_wait": (
+        "Find what holds the lock. If it is a file that a killed job left, as in "
+        "`~/.cache/torch_extensions`, delete it. If it is in memory, look in the other threads' "
+        "stacks, and for a fork that was made while it was held."
+    ),
+    "busy_loop": (
+        "Look at that line for a loop that cannot end, or an input that takes far longer than "
+        f"the others. {_SLOW_WORK}"
+    ),
+    "waiting_for_input": (
+        "Remove the `breakpoint()` or `input()`. To debug one rank of a job, use "
+        "`torch.distributed.breakpoint(rank)`."
+    ),
+    "slow_code": f"See why only these ranks are there, and what the line waits for. {_SLOW_WORK}",
+    "rendezvous": (
+        "See what keeps these ranks from reaching `init_process_group`. Check too that every "
+        "node started, with the same MASTER_ADDR, MASTER_PORT and world size."
+    ),
+    "rank_frozen": (
+        "Something sent it SIGSTOP: a debugger, a profiler, Ctrl-Z or the scheduler. "
+        "`kill -CONT PID` on its host lets it go on; otherwise restart from the last checkpoint."
+    ),
+    "rank_exited": (
+        "Read the end of its log, and after a SIGKILL look in `dmesg` for the out-of-memory "
+        "killer. Then restart from the last checkpoint."
+    ),
+    "node_lost": (
+        "Check the node's power, network and worker, and restart from the last checkpoint "
+        "without it."
+    ),
+    "transport_stall": (
+        "The calls agree, so suspect the network or a GPU: look for Xid errors in `dmesg` and for "
+        "links that are down, and run with `NCCL_DEBUG=INFO`. A restart often helps, on other "
+        "nodes if it happens again."
+    ),
+}
+
+UNDER_WATCH = (
+    "Running the job under `stagewatch watch` records each rank's calls, which decides it."
+)

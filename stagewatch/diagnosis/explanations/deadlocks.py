@@ -1,0 +1,136 @@
+"""Waits that no rank can end: mismatched calls, and cycles in the wait-for graph."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stagewatch.report.model import Party
+
+from ..evidence import Call
+from ..findings import Finding
+from ..graph import Block, Node, WaitGraph
+from ..job import Rank, is_p2p
+from ..matching import Mismatch
+from ..phrases import at, call_name, line_of, listing, party, sentence, subject, who
+from . import exceptions, habits, mismatches
+from .advice import ADVICE
+
+# In a larger knot most ranks only pass the wait on, and one short cycle says more.
+LARGEST_KNOT = 16
+LONGEST_CHAIN = 4
+
+
+def explain(graph: WaitGraph) -> Iterator[Finding]:
+    for block in graph.blocks:
+        if block.mismatch:
+            yield _of_mismatch(graph, block, block.mismatch)
+    for knot in graph.knots():
+        yield _of_knot(graph, knot)
+
+
+def waiting_party(graph: WaitGraph, rank: Rank, block: Block) -> Party:
+    call = held_call(graph, rank, block)
+    return party(rank, f"waiting in {call_name(call) if call else block.name}", line_of(rank, call))
+
+
+def held_call(graph: WaitGraph, rank: Rank, block: Block) -> Call | None:
+    calls = graph.holds[rank].calls
+    return calls[graph.blocks_of[rank].index(block)] if calls else None
+
+
+def _of_mismatch(graph: WaitGraph, block: Block, mismatch: Mismatch) -> Finding:
+    finding = mismatches.explain(mismatch)
+    if earlier := mismatches.first_in_history(graph.job, mismatch.sides[-1][:1]):
+        origin = mismatches.explain(earlier)
+        if origin.culprits.keys() <= finding.culprits.keys():
+            finding = origin
+    finding = _or_exception(graph, mismatch.ranks, finding)
+    return replace(finding, proof="involved", involved=[rank for rank, _ in block.waiters])
+
+
+def _of_knot(graph: WaitGraph, knot: set[Node]) -> Finding:
+    ranks = sorted((node for node in knot if isinstance(node, Rank)), key=lambda r: r.number)
+    blocks = [node for node in knot if isinstance(node, Block)]
+    unfinished = ((rank, call) for rank in ranks for call in graph.holds[rank].calls)
+    if unrecorded := [block for block in blocks if block.kind == "unrecorded"]:
+        return _or_exception(graph, ranks, _of_unrecorded(graph, ranks, unrecorded[0]))
+    mismatch = mismatches.first_in_history(graph.job, unfinished)
+    mismatch = mismatch or _across_groups(graph.short_cycle(knot))
+    finding = mismatches.explain(mismatch) if mismatch else _of_cycle(graph, knot, ranks)
+    plain = all(block.kind == "absent" for block in blocks) and all(map(_waits_once, ranks))
+    finding = _or_exception(graph, ranks, finding)
+    return replace(finding, proof="involved" if plain else "whole_job", involved=ranks)
+
+
+def _across_groups(cycle: list[tuple[Rank, Block]]) -> Mismatch | None:
+    """A minority that is in another group's collective than the ranks that it shares both with."""
+    if len(cycle) != 2:
+        return None
+    (_, one), (_, other) = cycle
+    sides = []
+    for block, opposite in ((one, other), (other, one)):
+        needed = set(opposite.on)
+        made = [(r, c) for r, c in block.waiters if c and not is_p2p(c) and r in needed]
+        sides.append(made)
+    many, few = sorted(sides, key=len, reverse=True)
+    return Mismatch([many, few]) if 0 < len(few) < len(many) else None
+
+
+def _waits_once(rank: Rank) -> bool:
+    """Whether one thread is all that waits: no second one, and no GPU with its several streams."""
+    waiting = {call.thread for call in rank.unfinished if call.state == "blocked"}
+    return len(waiting) == 1 and not any(c.group in rank.nccl_groups for c in rank.unfinished)
+
+
+def _or_exception(graph: WaitGraph, ranks: list[Rank], finding: Finding) -> Finding:
+    deeper = exceptions.explain(graph.job, ranks)
+    return (
+        replace(deeper, mismatch=finding.mismatch, notes=[finding.summary]) if deeper else finding
+    )
+
+
+def _of_cycle(graph: WaitGraph, knot: set[Node], ranks: list[Rank]) -> Finding:
+    cycle = graph.short_cycle(knot)
+    if len(ranks) > LARGEST_KNOT:
+        on_cycle = dict(cycle)
+    else:
+        on_cycle = {r: next(b for b in graph.blocks_of[r] if b in knot) for r in ranks}
+    links = [_link(graph, rank, block) for rank, block in cycle[:LONGEST_CHAIN]]
+    if len(cycle) > LONGEST_CHAIN:
+        links.append(f"so on through {len(cycle) - LONGEST_CHAIN} more")
+    waits = subject(on_cycle, "waits for itself", "wait for each other")
+    summary = sentence(f"{waits}: {listing(links)}")
+    if hint := habits.hint(on_cycle):
+        summary += f" {hint}"
+    culprits = {rank: waiting_party(graph, rank, block) for rank, block in on_cycle.items()}
+    return Finding("wait_cycle", summary, ADVICE["wait_cycle"], culprits)
+
+
+def _link(graph: WaitGraph, rank: Rank, block: Block) -> str:
+    call = held_call(graph, rank, block)
+    name = call_name(call) if call else block.name
+    if call and name == call.op and len(rank.evidence.groups) > 1:
+        name += f" of group {call.group}"
+    return f"rank {rank.number} is in {name}{at(line_of(rank, call))}"
+
+
+def _of_unrecorded(graph: WaitGraph, ranks: list[Rank], block: Block) -> Finding:
+    """Some ranks are in a call that needs all, such as new_group, and the rest have gone on."""
+    inside = [rank for rank in ranks if block in graph.blocks_of[rank]]
+    outside = [rank for rank in ranks if block not in graph.blocks_of[rank]]
+    if not outside:
+        return _of_cycle(graph, {*ranks, block}, ranks)
+    few, many = sorted((inside, outside), key=len)
+    clauses = [
+        f"{subject(side)} in {graph.blocks_of[side[0]][0].name}{at(line_of(side[0]))}"
+        for side in (few, many)
+    ]
+    blamed = ranks if len(few) == len(many) else few
+    advice = ADVICE["collective_mismatch"]
+    if block.name == "new_group":
+        advice = f"Call `new_group` on every rank, also on {who(outside)}, and in the same order."
+    return Finding(
+        "collective_mismatch",
+        sentence(", while ".join(clauses)),
+        advice,
+        {rank: waiting_party(graph, rank, graph.blocks_of[rank][0]) for rank in blamed},
+    )

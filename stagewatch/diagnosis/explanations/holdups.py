@@ -1,0 +1,144 @@
+"""The sinks of the wait-for graph: running ranks that others wait for, and that wait for none."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from stagewatch.report.model import ComparedCall
+
+from .. import frames as stack
+from ..activity import Activity, activity_of, is_exiting
+from ..findings import Finding
+from ..graph import Block, WaitGraph
+from ..job import Rank, is_p2p
+from ..phrases import (
+    at,
+    at_line,
+    call_name,
+    compared,
+    line_of,
+    location,
+    party,
+    sentence,
+    subject,
+    who,
+)
+from . import exceptions, mismatches
+from .advice import ADVICE
+
+_GONE_EARLY = (
+    "Give every rank the same number of batches (`drop_last`, or DDP's `join()`), and look for an "
+    "early `break` or `return`. A restart will hang at the same place."
+)
+
+
+def explain(graph: WaitGraph, sinks: Mapping[int, tuple[Rank, Block]]) -> Iterator[Finding]:
+    unseen, late, outside = [], [], []
+    finished: dict[Block, list[Rank]] = defaultdict(list)
+    for _, (rank, block) in sorted(sinks.items()):
+        if rank.condition == "unseen":
+            unseen.append(rank)
+        elif rank.condition != "live":
+            continue
+        elif block.kind == "joining" or rank.evidence.joined == "no":
+            late.append(rank)
+        elif rank.has_finished or is_exiting(rank):
+            finished[block].append(rank)
+        else:
+            outside.append(rank)
+    if unseen:
+        yield _of_unseen(unseen, sinks[unseen[0].number][1])
+    if late:
+        yield _of_late(late)
+    yield from (_of_finished(graph, ranks, block) for block, ranks in finished.items())
+    # A rank that is at work in an `except` block is not blocked there.
+    blocked = [r for r in outside if r.evidence.exception and r.stands_still and not r.main.active]
+    if hidden := exceptions.explain(graph.job, blocked):
+        yield hidden
+    yield from by_activity(r for r in outside if not hidden or r not in hidden.culprits)
+
+
+def by_activity(ranks: Iterable[Rank]) -> Iterator[Finding]:
+    """One finding for the ranks that do the same thing on the same line."""
+    alike: dict[tuple[str, str | None], dict[Rank, Activity]] = defaultdict(dict)
+    for rank in ranks:
+        activity = activity_of(rank)
+        alike[activity.doing, location(activity.line)][rank] = activity
+    for group in alike.values():
+        activity = next(iter(group.values()))
+        summary = sentence(f"{subject(group)} {activity.doing}{at_line(activity.line)}")
+        finding = Finding(
+            activity.cause,
+            summary,
+            ADVICE[activity.cause],
+            {rank: party(rank, its.doing, its.line) for rank, its in group.items()},
+        )
+        if activity.child and len(group) == 1:
+            rank = next(iter(group))
+            finding.notes.append(
+                f"The stuck loader worker is process {activity.child.pid}; "
+                f"{who(group)} itself waits{at(line_of(rank))}."
+            )
+        yield finding
+
+
+def _of_unseen(ranks: list[Rank], block: Block) -> Finding:
+    if block.kind == "joining":
+        summary = sentence(f"{who(ranks)} never joined the job, and no node reports a process")
+        culprits = {rank: party(rank, "not seen on any node", None) for rank in ranks}
+        return Finding("rendezvous", summary, ADVICE["rendezvous"], culprits, "unsure")
+    return Finding(
+        "undetermined",
+        sentence(f"ranks wait in {block.name} for {who(ranks)}, of which there is no evidence"),
+        "Evidence from the other nodes would decide: run `stagewatch watch` on each, with one "
+        "shared `--report-dir`.",
+        confidence="unsure",
+    )
+
+
+def _of_late(ranks: list[Rank]) -> Finding:
+    activities = {rank: activity_of(rank) for rank in ranks}
+    first = activities[ranks[0]]
+    doing = first.doing if first.known else "still"
+    detail = f": {subject(ranks[:1]) if len(ranks) > 1 else 'it is'} {doing}{at_line(first.line)}"
+    return Finding(
+        "rendezvous",
+        sentence(
+            f"{subject(ranks, 'has', 'have')} not joined the job{detail if first.line else ''}"
+        ),
+        ADVICE["rendezvous"],
+        {rank: party(rank, f"not joined, {a.doing}", a.line) for rank, a in activities.items()},
+    )
+
+
+def _of_finished(graph: WaitGraph, ranks: list[Rank], block: Block) -> Finding:
+    """Ranks that are done with the job, while others still need them."""
+    waiters = [rank for rank, _ in block.waiters]
+    waiter, call = block.waiters[0]
+    line = line_of(waiter, call)
+    did = "left the process group" if ranks[0].has_finished else "reached the end of the script"
+    name = call_name(call) if call else block.name
+    finding = Finding(
+        "p2p_mismatch" if call and is_p2p(call) else "collective_mismatch",
+        sentence(f"{who(ranks)} {did}, while {subject(waiters)} still in {name}{at(line)}"),
+        _GONE_EARLY,
+        {rank: party(rank, did, line_of(rank)) for rank in ranks},
+        mismatch=[ComparedCall(ranks=[rank.number for rank in ranks])],
+    )
+    if call is None:
+        return exceptions.explain(graph.job, ranks) or replace(finding, mismatch=[])
+    finding.mismatch.append(compared(waiters, call, line))
+    if is_p2p(call):
+        finding.culprits[waiter] = party(waiter, f"waiting in {name}", line)
+    if earlier := mismatches.first_in_history(graph.job, [(waiter, call)]):
+        finding = mismatches.explain(earlier)
+    finding = exceptions.explain(graph.job, ranks) or finding
+    if block.kind == "absent" and _left_for_good(ranks[0], call.group in waiter.nccl_groups):
+        return replace(finding, proof="involved", involved=[*waiters, ranks[0]])
+    return finding
+
+
+def _left_for_good(rank: Rank, on_nccl: bool) -> bool:
+    """NCCL joins lazily, so there the others may be in a new group that this rank will join."""
+    leaving = stack.communication(rank.main.frames) == "destroy_process_group"
+    return rank.has_finished and (leaving or not on_nccl)

@@ -1,0 +1,95 @@
+"""Calls that belong together and disagree."""
+
+from collections.abc import Iterable
+
+from ..evidence import Call
+from ..findings import Finding
+from ..job import Job, Rank, is_p2p
+from ..matching import Made, Mismatch, cannot_complete, earlier_mismatches, signature
+from ..phrases import at, call_name, compared, line_of, listing, party, sentence, size, who
+from . import habits
+from .advice import ADVICE
+
+_SIZES = (
+    "The tensors of a collective must have the same size and type on every rank, and the same "
+    "root. Find where their shape comes from, and pad them or agree on it first. A restart will "
+    "hang at the same place."
+)
+
+
+def explain(mismatch: Mismatch) -> Finding:
+    return _of_p2p(mismatch) if is_p2p(mismatch.first) else _of_collective(mismatch)
+
+
+def first_in_history(job: Job, stuck: Iterable[Made]) -> Mismatch | None:
+    """The mismatch that shifted a channel on which one of these calls is stuck.
+
+    Calls that disagree often complete all the same. Each later call then meets the wrong partner,
+    and the job stops only when one end runs out.
+    """
+    seen: set[object] = set()
+    for rank, call in stuck:
+        key = (call.group, call.op, call.peer, call.tag, rank) if is_p2p(call) else call.group
+        if (key, rank.members(call)) in seen:
+            continue
+        seen.add((key, rank.members(call)))
+        mismatches, compared_calls = earlier_mismatches(job, rank, call)
+        # A channel that always differs in a way that completes does so on purpose.
+        habitual = len(mismatches) == compared_calls > 1
+        for mismatch in mismatches:
+            if not habitual or cannot_complete(mismatch):
+                return mismatch
+    return None
+
+
+def _of_p2p(mismatch: Mismatch) -> Finding:
+    ends = sorted((side[0] for side in mismatch.sides), key=lambda made: made[1].op != "send")
+    (sender, send), (receiver, recv) = ends
+    summary = sentence(
+        f"{who([sender])} sent {size(send)}{at(line_of(sender, send))}, but the receive that it "
+        f"met on {who([receiver])} expects {size(recv)}{at(line_of(receiver, recv))}"
+    )
+    if recv.state == "done":
+        summary += " That receive returned with the wrong data, and the two ends are out of step."
+    return Finding(
+        "p2p_mismatch",
+        summary,
+        ADVICE["p2p_mismatch"],
+        {r: party(r, f"{call_name(call)}: {size(call)}", line_of(r, call)) for r, call in ends},
+        mismatch=[compared([rank], call, line_of(rank, call)) for rank, call in ends],
+    )
+
+
+def _of_collective(mismatch: Mismatch) -> Finding:
+    largest, *others = mismatch.sides
+    tied = len(largest) == len(others[0])
+    same_op = len({signature(side[0][1]).op for side in mismatch.sides}) == 1
+    clauses = [
+        f"{who(_ranks(side))} called {_described(side[0][1], same_op)}{at(line_of(*side[0]))}"
+        for side in (*others[:2], largest)
+    ]
+    summary = sentence(f"{listing(clauses[:-1])}, while {clauses[-1]}")
+    if tied:
+        summary += " " + (habits.hint(mismatch.ranks) or "Neither side is in the majority.")
+    blamed = [made for side in (mismatch.sides if tied else others) for made in side]
+    return Finding(
+        "collective_mismatch",
+        summary,
+        _SIZES if same_op else ADVICE["collective_mismatch"],
+        {r: party(r, f"called {_described(c, same_op)}", line_of(r, c)) for r, c in blamed},
+        mismatch=[
+            compared(_ranks(side), side[0][1], line_of(*side[0])) for side in (*others, largest)
+        ],
+    )
+
+
+def _described(call: Call, in_detail: bool) -> str:
+    if not in_detail:
+        return call.op
+    sign = signature(call)
+    of_size = "" if sign.numel is None else f" of {size(call)}"
+    return call.op + of_size + ("" if sign.root is None else f" with root {sign.root}")
+
+
+def _ranks(side: list[Made]) -> list[Rank]:
+    return [rank for rank, _ in side]

@@ -1,0 +1,179 @@
+"""The fallback without histories: what can be told from stacks alone.
+
+The odd stack out is often a victim's, so a rank is blamed for what it is doing, and for being in
+the minority only where nothing else speaks.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stagewatch.report.model import Confidence
+from stagewatch.report.wording import counted
+
+from .. import frames as stack
+from ..activity import activity_of
+from ..findings import Finding
+from ..job import Job, Rank
+from ..phrases import at, at_line, line_of, listing, party, sentence, subject, who
+from .advice import ADVICE, UNDER_WATCH
+from .holdups import by_activity
+
+_PIPELINE = re.compile(r"pipe|p2p|schedule", re.IGNORECASE)
+_NOT_COLLECTIVE = re.compile(r"send|recv|wait|^communication$")
+# What a pipeline's schedule has queued on the device when it starts each pass.
+_QUEUED_BEFORE = {
+    "_exec_backward_pass": "the receive of gradients from the next pipeline stage",
+    "_exec_forward_pass": "the receive of activations from the previous pipeline stage",
+}
+_ALL_STACKS = (
+    "Take `py-spy dump --native --pid PID` of every rank, twice, and diagnose them together."
+)
+MOST_PLACES = 3
+
+
+def waiting_in(rank: Rank) -> str | None:
+    """The communication that a rank's stack shows it to wait for."""
+    frames = rank.main.frames
+    if call := stack.communication(frames):
+        return call
+    if rank.may_have_device and stack.waits_for_device(frames):
+        return "a wait for the device"
+    return None
+
+
+def explain(job: Job) -> list[Finding]:
+    ranks = [rank for rank in job.ranks if rank.condition == "live" and rank.main.frames]
+    if not ranks:
+        advice = "The ranks' stacks would decide; the notes say why they are missing."
+        return [_undetermined("The job makes no progress, and there are no stacks.", advice)]
+    if len(ranks) == 1 and job.world_size == 1:
+        return [_of_one(ranks[0])]
+    # On NCCL, ranks that are done wait in destroy_process_group for one that is still saving.
+    waiting = [r for r in ranks if waiting_in(r) and not r.has_finished]
+    outside = [rank for rank in ranks if not waiting_in(rank)]
+    if not outside:
+        finding = _of_all_waiting(ranks)
+        finding.holds_up = all(stack.communication(rank.main.frames) for rank in ranks)
+        return [finding]
+    if not waiting:
+        return [_of_none_waiting(outside)]
+    findings = _of_some_waiting(waiting, outside)
+    holds_up = any(stack.communication(rank.main.frames) for rank in waiting)
+    return [replace(finding, holds_up=holds_up) for finding in findings]
+
+
+def _undetermined(summary: str, advice: str) -> Finding:
+    return Finding("undetermined", summary, advice, confidence="unsure", holds_up=False)
+
+
+def _of_one(rank: Rank) -> Finding:
+    frames = rank.main.frames
+    advice = (
+        "Add the stacks of the other ranks: at least its neighbours in the pipeline and the rest "
+        f"of its tensor group. {_ALL_STACKS} {UNDER_WATCH}"
+    )
+    if rank.evidence.joined is not None:
+        return _of_none_waiting([rank])
+    if call := stack.communication(frames):
+        state = f"is waiting in {call}{at(line_of(rank))}"
+    elif stack.waits_for_device(frames):
+        queued = (_QUEUED_BEFORE.get(frame.function) for frame in frames)
+        state = (
+            f"only waits for the device{at_line(stack.innermost(frames))}; what is pending was "
+            f"queued earlier, probably {next(filter(None, queued), 'a collective or a receive')}"
+        )
+    else:
+        activity = activity_of(rank)
+        state = f"is{f' {activity.doing}' if activity.known else ''}{at_line(activity.line)}"
+    summary = f"{sentence(f'{who([rank])} {state}')} One stack cannot name a culprit."
+    return _undetermined(summary, advice)
+
+
+def _of_some_waiting(waiting: list[Rank], outside: list[Rank]) -> list[Finding]:
+    if all(waiting_in(rank) == "init_process_group" for rank in waiting):
+        line = line_of(outside[0])
+        summary = sentence(f"{subject(outside)} still{at_line(line)}, and not yet in the job")
+        culprits = {rank: party(rank, "not joined", line_of(rank)) for rank in outside}
+        return [Finding("rendezvous", summary, ADVICE["rendezvous"], culprits)]
+    if known := [rank for rank in outside if activity_of(rank).known]:
+        return list(by_activity(known))
+    # An unknown line may be a wait for the device, or for a call that was started earlier.
+    if len(outside) >= len(waiting) or any(map(_may_be_waiting, outside)):
+        return [_of_places(waiting + outside)]
+    is_idle = all(rank.main.active is False for rank in outside)
+    confidence: Confidence = "likely" if is_idle else "unsure"
+    return [replace(finding, confidence=confidence) for finding in by_activity(outside)]
+
+
+def _may_be_waiting(rank: Rank) -> bool:
+    line = stack.innermost(rank.main.frames)
+    in_autograd = line is not None and stack.qualified(line).startswith("torch/autograd/")
+    return in_autograd or any(stack.communication(t.frames) for t in rank.working_threads)
+
+
+def _of_all_waiting(ranks: list[Rank]) -> Finding:
+    places = _places(ranks)
+    calls = [waiting_in(place[0]) or "" for place in places]
+    if calls == ["init_process_group"]:
+        summary = f"All {counted(len(ranks), 'process')} shown are in init_process_group."
+        summary += " A rank that is not shown never started, or they cannot reach each other."
+        return Finding("rendezvous", summary, ADVICE["rendezvous"], confidence="unsure")
+    in_pipeline = any(_PIPELINE.search(f.file) for place in places for f in place[0].main.frames)
+    if len(places) != 2 or in_pipeline or any(map(_NOT_COLLECTIVE.search, calls)):
+        return _of_places(ranks)
+    many, few = places
+    if calls[0] == calls[1] or 2 * len(few) > len(many):
+        return _of_places(ranks)
+    return Finding(
+        "collective_mismatch",
+        sentence(f"{_place(few)}, while {_place(many)}"),
+        f"Stacks do not show process groups, so this assumes one. {ADVICE['collective_mismatch']}",
+        {rank: party(rank, f"waiting in {calls[1]}", line_of(rank)) for rank in few},
+        "unsure",
+    )
+
+
+def _of_none_waiting(ranks: list[Rank]) -> Finding:
+    """Nobody waits for anybody. That is a fault only if all are stuck in a known way."""
+    if all(activity_of(rank).cause not in ("slow_code", "busy_loop") for rank in ranks):
+        finding, *others = by_activity(ranks)
+        if not others:
+            finding.summary += " No other rank is waiting."
+            return replace(finding, confidence="unsure", holds_up=False)
+    return _undetermined(
+        f"No rank is waiting in communication: {_overview(ranks)}.",
+        "This may be slow work and no hang. A later capture that shows the same lines, or ranks "
+        "that wait for these, would decide.",
+    )
+
+
+def _of_places(ranks: list[Rank]) -> Finding:
+    if len(_places(ranks)) == 1:
+        verdict = "Either their sizes differ, a rank is missing here, or the network has stalled."
+    else:
+        verdict = "Stacks alone do not show who waits for whom: the smaller group may be victims."
+    advice = f"{UNDER_WATCH} Without that: {_ALL_STACKS[0].lower()}{_ALL_STACKS[1:]}"
+    return _undetermined(f"{sentence(_overview(ranks))} {verdict}", advice)
+
+
+def _places(ranks: Sequence[Rank]) -> list[list[Rank]]:
+    """The ranks by their stack, the largest group first."""
+    places: dict[object, list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        places[stack.outline(rank.main.frames)].append(rank)
+    return sorted(places.values(), key=len, reverse=True)
+
+
+def _place(ranks: Sequence[Rank]) -> str:
+    call = waiting_in(ranks[0])
+    return f"{subject(ranks)}{f' in {call}' if call else ''}{at(line_of(ranks[0]))}"
+
+
+def _overview(ranks: Sequence[Rank]) -> str:
+    places = _places(ranks)
+    clauses = [_place(place) for place in places[:MOST_PLACES]]
+    if rest := sum(map(len, places[MOST_PLACES:])):
+        clauses.append(f"{rest:,} more elsewhere")
+    return listing(clauses)

@@ -1,0 +1,83 @@
+"""Waits in which nobody is missing: the calls are made, and do not complete."""
+
+from collections.abc import Iterator
+
+from stagewatch.report.wording import named
+
+from ..evidence import Capture, Gpu
+from ..findings import Finding
+from ..graph import Block, WaitGraph
+from ..job import is_p2p
+from ..phrases import at, line_of, party, sentence, subject, who
+from . import mismatches
+from .advice import ADVICE, UNDER_WATCH
+
+_CONNECTION = (
+    "Check that every node can reach MASTER_ADDR and MASTER_PORT, and the others on the interface "
+    "in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, and that all have the same world size."
+)
+
+
+def explain(graph: WaitGraph, capture: Capture) -> Iterator[Finding]:
+    if in_flight := [block for block in graph.blocks if block.kind == "in_flight"]:
+        yield _of_in_flight(graph, capture, in_flight)
+    for block in graph.blocks:
+        if block.kind in ("joining", "unrecorded") and not block.on:
+            yield _of_complete(graph, block)
+
+
+def gpu_faults(capture: Capture) -> Iterator[tuple[Gpu, str]]:
+    """Each GPU that reports an error, with a sentence on it."""
+    for node in capture.nodes:
+        for gpu in node.gpus:
+            errors = [f"Xid {xid}" for xid in dict.fromkeys(gpu.xid_errors)]
+            if gpu.uncorrected_ecc_errors:
+                errors.append(f"{gpu.uncorrected_ecc_errors} uncorrected ECC errors")
+            if gpu.error:
+                errors.append(gpu.error)
+            if errors:
+                host = f" of {node.host}" if node.host else ""
+                used = f" ({named('rank', gpu.ranks)})" if gpu.ranks else ""
+                yield gpu, f"GPU {gpu.index}{host}{used} reports {', '.join(errors)}."
+
+
+def _of_in_flight(graph: WaitGraph, capture: Capture, blocks: list[Block]) -> Finding:
+    calls = [(rank, call) for block in blocks for rank, call in block.waiters if call]
+    if mismatch := mismatches.first_in_history(graph.job, calls):
+        return mismatches.explain(mismatch)
+    rank, call = calls[0]
+    ends = {n for r, c in calls for n in (r.number, c.peer) if n is not None}
+    if all(is_p2p(call) for _, call in calls) and len(ends) == 2:
+        blamed = [graph.job[number] for number in sorted(ends)]
+        summary = f"The send and receive between {who(blamed)} match, but do not complete."
+    else:
+        blamed = []
+        waiters = [waiter for waiter, _ in blocks[0].waiters]
+        summary = sentence(
+            f"{subject(waiters)} in {call.op}{at(line_of(rank, call))}, which does not complete "
+            "although every rank has made the matching call"
+        )
+    stuck = {rank.number for rank, _ in calls}
+    faults = [(gpu, text) for gpu, text in gpu_faults(capture) if stuck.intersection(gpu.ranks)]
+    if faults:
+        blamed = [graph.job[number] for gpu, _ in faults for number in gpu.ranks]
+        summary += f" {faults[0][1]}"
+    held = dict(calls)
+    culprits = {r: party(r, "at a stalled link", line_of(r, held.get(r))) for r in blamed}
+    return Finding("transport_stall", summary, ADVICE["transport_stall"], culprits)
+
+
+def _of_complete(graph: WaitGraph, block: Block) -> Finding:
+    inside = [rank for rank, _ in block.waiters]
+    where = f"{block.name}{at(line_of(inside[0]))}"
+    if len(inside) < graph.job.world_size:
+        summary = sentence(f"{subject(inside)} still in {where}, which the others have passed")
+        culprits = {rank: party(rank, f"waiting in {block.name}", line_of(rank)) for rank in inside}
+        return Finding("rendezvous", summary, _CONNECTION, culprits)
+    summary = f"Every rank is in {where}, and it does not return."
+    if block.name in ("init_process_group", "new_group"):
+        return Finding("rendezvous", summary, _CONNECTION, confidence="unsure")
+    advice = "No rank is missing, so compare the arguments that the ranks pass on that line."
+    if any(rank.evidence.calls is None for rank in inside):
+        advice += f" {UNDER_WATCH}"
+    return Finding("undetermined", summary, advice, confidence="unsure")

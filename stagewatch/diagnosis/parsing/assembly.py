@@ -1,0 +1,138 @@
+"""Sorts dumped processes into ranks and their children, and finds the ranks' numbers."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+from stagewatch.errors import StagewatchError
+
+from .. import frames as stack
+from ..activity import is_loader_worker, waits_for_loader
+from ..evidence import NodeEvidence, Process, RankEvidence
+from ..job import main_thread, newest_threads
+from ..members import MAX_RANKS
+from .dumps import Dump
+from .lines import Label
+
+MOST_PROCESSES = 65_536
+_NOT_A_RANK = re.compile(
+    r"torch/distributed/(?:run|launch)\.py:|torch/distributed/elastic/agent/"
+    r"|torch/multiprocessing/spawn\.py:join$|deepspeed/launcher/|accelerate/commands/launch\.py:"
+    r"|multiprocessing/(?:resource_tracker|forkserver)\.py:main$|wandb/sdk/service/"
+    r"|torch/_inductor/compile_worker/__main__\.py:"
+)
+_RANK_IN_NAME = re.compile(
+    r"(?<![a-z])(?<!local[_-])(?<!node[_-])rank[ _.=-]?(\d{1,6})", re.IGNORECASE
+)
+_LOCAL_RANK = re.compile(r"--local[_-]rank[= ](\d{1,6})\b")
+
+
+class Dumped:
+    """A process, with every dump of it."""
+
+    def __init__(self, source: str, dump: Dump) -> None:
+        self.source = source
+        self.label = dump.label
+        self.process = Process(pid=dump.pid, parent=dump.parent, command=dump.command)
+        self.children: list[Process] = []
+
+    @property
+    def place(self) -> Hashable:
+        """Where its pid means one process."""
+        return self.source, self.label.host, self.label.task
+
+
+def assemble(dumps: Sequence[tuple[str, Dump]]) -> list[NodeEvidence]:
+    """Takes each dump with the name of its source."""
+    if (count := sum(1 + dump.copies for _, dump in dumps)) > MOST_PROCESSES:
+        raise StagewatchError(
+            f"the input holds {count:,} dumps, and the limit is {MOST_PROCESSES:,}; "
+            "give one dump of each rank"
+        )
+    ranks = _adopt_children([p for p in _processes(dumps) if not _is_bystander(p.process)])
+    nodes: dict[str | None, NodeEvidence] = defaultdict(NodeEvidence)
+    numbered: dict[int, RankEvidence] = {}
+    for dumped, number in zip(ranks, _numbers(ranks), strict=True):
+        if number in numbered:
+            _add_to(numbered[number], dumped)
+            continue
+        rank = RankEvidence(rank=number, process=dumped.process, children=dumped.children)
+        if number is not None:
+            numbered[number] = rank
+        nodes[dumped.label.host].host = dumped.label.host
+        nodes[dumped.label.host].ranks.append(rank)
+    return list(nodes.values())
+
+
+def _processes(dumps: Sequence[tuple[str, Dump]]) -> list[Dumped]:
+    processes: dict[Hashable, Dumped] = {}
+    for source, dump in dumps:
+        dump.find_main()
+        if not any(thread.frames for thread in dump.threads):
+            continue
+        key = source, dump.label, dump.pid or dump.address or len(processes)
+        processes.setdefault(key, Dumped(source, dump)).process.samples.append(dump.threads)
+        for _ in range(dump.copies):
+            copy = processes[len(processes)] = Dumped(source, Dump(Label(host=dump.label.host)))
+            copy.process.samples.append([main_thread(dump.threads)])
+    return list(processes.values())
+
+
+def _is_bystander(process: Process) -> bool:
+    """Whether it is a launcher or a library's helper. Their forks run the user's code."""
+    frames = main_thread(newest_threads(process)).frames
+    return not is_loader_worker(process) and stack.shows(_NOT_A_RANK, stack.called_by_user(frames))
+
+
+def _adopt_children(processes: list[Dumped]) -> list[Dumped]:
+    """The ranks. A process is a child if its parent is a rank, or if it loads data."""
+    by_pid = {(p.place, p.process.pid): p for p in processes if p.process.pid is not None}
+    ranks: list[Dumped] = []
+    children: list[tuple[Dumped, Dumped | None]] = []
+    for dumped in processes:
+        parent = by_pid.get((dumped.place, dumped.process.parent))
+        communicates = stack.communication(main_thread(newest_threads(dumped.process)).frames)
+        if is_loader_worker(dumped.process) or (parent and not communicates):
+            children.append((dumped, parent))
+        else:
+            ranks.append(dumped)
+    # A parent all of whose children are ranks only launched them.
+    launchers = {id(by_pid.get((p.place, p.process.parent))) for p in ranks}
+    ranks += [child for child, parent in children if parent and id(parent) in launchers]
+    ranks = [rank for rank in ranks if id(rank) not in launchers]
+    if not ranks:
+        return processes
+    labelled = {rank.label.rank: rank for rank in ranks if rank.label.rank is not None}
+    loading = [r for r in ranks if waits_for_loader(main_thread(newest_threads(r.process)).frames)]
+    for child, parent in children:
+        parent = parent or labelled.get(child.label.rank or -1) or (loading or ranks)[0]
+        parent.children.append(child.process)
+    return ranks
+
+
+def _numbers(ranks: list[Dumped]) -> list[int | None]:
+    per_source = Counter(rank.source for rank in ranks)
+    stated = [_stated(rank, alone=per_source[rank.source] == 1) for rank in ranks]
+    if any(number is not None for number in stated):
+        return [number if number is not None and number < MAX_RANKS else None for number in stated]
+    tasks = [rank.label.task for rank in ranks]
+    if None not in tasks and len(set(tasks)) == len(ranks):
+        return tasks
+    found = (_LOCAL_RANK.search(rank.process.command or "") for rank in ranks)
+    local: list[int | None] = [int(match[1]) for match in found if match]
+    one_node = len({rank.label.host for rank in ranks}) == 1
+    return local if one_node and len(set(local)) == len(ranks) > 1 else [None] * len(ranks)
+
+
+def _stated(rank: Dumped, alone: bool) -> int | None:
+    in_name = _RANK_IN_NAME.findall(rank.source) if alone else []
+    return int(in_name[-1]) if rank.label.rank is None and in_name else rank.label.rank
+
+
+def _add_to(rank: RankEvidence, dumped: Dumped) -> None:
+    """Another dump under the same rank's name: a later one, or a child's."""
+    if None in (rank.process.pid, dumped.process.pid) or rank.process.pid == dumped.process.pid:
+        rank.process.samples += dumped.process.samples
+    else:
+        rank.children.append(dumped.process)
+    rank.children += dumped.children

@@ -1,0 +1,117 @@
+"""Ranks, lines and calls, as a report's sentences and tables name them."""
+
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
+
+from stagewatch.report.model import ComparedCall, Party
+from stagewatch.report.wording import counted, named, ranges
+
+from . import frames as stack
+from .evidence import Call, Frame
+from .job import Rank, is_p2p
+from .matching import signature
+
+LONGEST_SOURCE = 70
+
+
+def who(ranks: Collection[Rank]) -> str:
+    """Such as `rank 2`, `ranks 4-7 (stage 1)` or, in a pasted dump, `process 688514`."""
+    if all(rank.number >= 0 for rank in ranks):
+        stages = {rank.evidence.stage for rank in ranks}
+        stage = f" (stage {stages.pop()})" if len(stages) == 1 and None not in stages else ""
+        return named("rank", (rank.number for rank in ranks), limit=4) + stage
+    pids = {pid for rank in ranks if (pid := rank.evidence.process.pid) is not None}
+    if len(pids) == len(ranks) <= 3:
+        return f"{'process' if len(pids) == 1 else 'processes'} {ranges(pids)}"
+    return counted(len(ranks), "process")
+
+
+def subject(ranks: Collection[Rank], one: str = "is", many: str = "are") -> str:
+    """Such as `rank 2 is` or `ranks 1, 3 are`."""
+    return f"{who(ranks)} {one if len(ranks) == 1 else many}"
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def listing(items: Iterable[str]) -> str:
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def at(line: Frame | None) -> str:
+    """Such as ` at train.py:12`, or nothing."""
+    if line is None:
+        return ""
+    return f" at {PurePosixPath(line.file).name}" + (f":{line.line}" if line.line else "")
+
+
+def at_line(line: Frame | None) -> str:
+    """Like `at`, with the function and the line's text."""
+    if line is None:
+        return ""
+    function = "" if line.function.startswith("<") else f" in {line.function}"
+    source = (line.source or "").strip()
+    fits = source and len(source) <= LONGEST_SOURCE and "`" not in source
+    return at(line) + function + (f" (`{source}`)" if fits else "")
+
+
+def location(line: Frame | None) -> str | None:
+    if line is None:
+        return None
+    return f"{line.file}{f':{line.line}' if line.line else ''} in {line.function}"
+
+
+def line_of(rank: Rank, call: Call | None = None) -> Frame | None:
+    """The user's line that made a call, or without one the line that the rank is on."""
+    if call is None:
+        return stack.own_line(rank.main.frames)
+    site = rank.site(call)
+    if call.state == "blocked" and not any(map(stack.is_user, site)):
+        # A call made by the autograd engine has no line of the user's in its own thread.
+        return stack.own_line(rank.main.frames) or stack.own_line(site)
+    return stack.own_line(site)
+
+
+def party(rank: Rank, doing: str | None, line: Frame | None) -> Party:
+    return Party(
+        rank=rank.evidence.rank,
+        host=rank.host,
+        pid=rank.evidence.process.pid,
+        stage=rank.evidence.stage,
+        location=location(line),
+        source=line.source if line else None,
+        doing=doing,
+    )
+
+
+def call_name(call: Call) -> str:
+    """Such as `all_reduce` or `recv from rank 2`."""
+    if not is_p2p(call):
+        return call.op
+    peer = "any rank" if call.peer is None else f"rank {call.peer}"
+    tag = f" with tag {call.tag}" if call.tag else ""
+    return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}{tag}"
+
+
+def size(call: Call) -> str:
+    """Such as `4 × int64`."""
+    numel = signature(call).numel
+    if numel is None:
+        return "an unknown size"
+    return f"{numel:,} × {call.dtype}" if call.dtype else counted(numel, "element")
+
+
+def compared(ranks: Iterable[Rank], call: Call, line: Frame | None) -> ComparedCall:
+    return ComparedCall(
+        ranks=sorted(rank.number for rank in ranks),
+        op=call.op,
+        group=call.group or None,
+        seq=call.seq or None,
+        peer=call.peer,
+        numel=signature(call).numel or call.numel_in or call.numel_out,
+        dtype=call.dtype,
+        location=location(line),
+        source=line.source if line else None,
+    )

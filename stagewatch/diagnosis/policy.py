@@ -1,0 +1,82 @@
+"""When a suspected hang is confirmed, and when to look again.
+
+A proven hang is confirmed at once. Any other is confirmed when the job has been held up for
+`kill_after`, unless a rank is in a phase whose declared patience has not run out.
+"""
+
+from dataclasses import dataclass
+
+from stagewatch.report.model import Report
+
+from .diagnose import diagnose
+from .evidence import Bundle
+
+SOONEST = 1.0
+SHORTEST_BACKOFF = 3.0
+LONGEST_BACKOFF = 60.0
+# No phase makes these slow work.
+_BEYOND_PATIENCE = ("rank_frozen", "rank_exited", "node_lost")
+
+
+@dataclass(frozen=True)
+class Review:
+    report: Report
+    """`confirmed` means that the job may be ended."""
+    next_capture_in: float
+
+
+def review(bundle: Bundle, previous: Report | None, kill_after: float) -> Review:
+    """Judges the newest capture. `previous` is the last report on the same stall."""
+    report = diagnose(bundle)
+    stalled = report.stalled_seconds or 0
+    previous = previous if previous and _continues(previous, stalled) else None
+    if previous:
+        report.held_up_seconds = _clock(report, previous)
+    backoff = min(max(stalled / 2, SHORTEST_BACKOFF), LONGEST_BACKOFF)
+    if report.status != "suspected":
+        return Review(report, backoff)
+    if report.awaits_proof and not (previous and previous.awaits_proof):
+        # A second's wait for the proof is worth more than keeping to `kill_after` exactly.
+        return Review(report, SOONEST)
+    patience = 0 if report.cause in _BEYOND_PATIENCE else _patience_left(bundle)
+    remaining = max(kill_after - report.held_up_seconds, patience)
+    if not report.holding_up:
+        return Review(report, min(backoff, max(remaining, SHORTEST_BACKOFF)))
+    if remaining <= 0:
+        report.status = "confirmed"
+        return Review(report, backoff)
+    return Review(report, max(min(backoff, remaining), SOONEST))
+
+
+def recovered(report: Report) -> Report:
+    """The report on a stall after which progress returned."""
+    return report.model_copy(
+        update={
+            "status": "recovered",
+            "confidence": "likely" if report.confidence == "proven" else report.confidence,
+            "holding_up": False,
+            "awaits_proof": False,
+            "notes": ["The job went on by itself, so this was a pause, not a hang.", *report.notes],
+        }
+    )
+
+
+def _continues(previous: Report, stalled: float) -> bool:
+    before = previous.stalled_seconds
+    return previous.status != "recovered" and before is not None and before <= stalled
+
+
+def _clock(report: Report, previous: Report) -> float:
+    """The clock stands while nobody is held up, and keeps what it has counted."""
+    if not report.holding_up:
+        return previous.held_up_seconds
+    elapsed = (report.stalled_seconds or 0) - (previous.stalled_seconds or 0)
+    if previous.holding_up:
+        return previous.held_up_seconds + elapsed
+    return previous.held_up_seconds + min(elapsed, report.held_up_seconds)
+
+
+def _patience_left(bundle: Bundle) -> float:
+    nodes = [node for capture in bundle.captures[-1:] for node in capture.nodes if node.answered]
+    ranks = [rank for node in nodes for rank in node.ranks if rank.process.state != "exited"]
+    return max((rank.patience_left or 0 for rank in ranks), default=0)

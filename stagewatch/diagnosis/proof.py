@@ -1,0 +1,101 @@
+"""When a deadlock is proven, so that the job may be ended at once.
+
+Two captures must show its ranks in the same calls, with no thread that could still act.
+"""
+
+import re
+from collections.abc import Hashable, Iterable
+
+from . import frames as stack
+from .evidence import Thread
+from .findings import Finding
+from .graph import WaitGraph
+from .job import Job, Rank
+from .phrases import at, who
+
+_TIMED_WAIT = re.compile(r"\.(?:wait|join|result)\(\s*[^)\s]")
+
+
+def obstacle(finding: Finding, graph: WaitGraph) -> str | None:
+    """What, in the newest capture, could still end the deadlock or hides whether anything could."""
+    for rank in _witnesses(finding, graph.job):
+        if problem := _unrest(rank, graph, on_host_too=finding.proof == "whole_job"):
+            return problem
+    if finding.proof == "whole_job" and _anything_in_flight(graph):
+        return "some calls match, and may yet complete"
+    return None
+
+
+def persists(finding: Finding, job: Job, before: Job) -> bool:
+    """Whether the earlier capture shows the ranks just where they are now."""
+    for rank in _witnesses(finding, job):
+        earlier = before[rank.number]
+        if _position(earlier) != _position(rank):
+            return False
+        if not rank.has_finished and (earlier.working_threads or not earlier.main.frames):
+            return False
+    return True
+
+
+def _witnesses(finding: Finding, job: Job) -> Iterable[Rank]:
+    if finding.proof == "whole_job":
+        return [job[number] for number in range(job.world_size)]
+    return finding.involved
+
+
+def _unrest(rank: Rank, graph: WaitGraph, on_host_too: bool) -> str | None:
+    if rank.has_finished and rank not in graph.blocks_of:
+        return None
+    name, frames = who([rank]), rank.main.frames
+    hold = graph.holds.get(rank)
+    if hold is None or not hold.calls:
+        return f"{name} is not blocked in a recorded call"
+    if not frames:
+        return f"there are no stacks of {name}"
+    if rank.working_threads:
+        thread = rank.working_threads[0]
+        return (
+            f"{_thread_name(thread)} of {name}{at(stack.own_line(thread.frames))} could still act"
+        )
+    line = stack.own_line(frames)
+    if line and _TIMED_WAIT.search(line.source or ""):
+        return f"the wait of {name}{at(line)} has a time limit"
+    blocked = [call for call in rank.unfinished if call.state == "blocked"]
+    if any(map(rank.on_main_thread, blocked)):
+        return None
+    if blocked and stack.joins_thread(frames) and not _joins_for_a_while(rank):
+        return None
+    # Whatever Python does, it cannot mend a mismatch on the GPU. Another stream might a cycle.
+    on_device = hold.queued_since is not None
+    if on_device and rank.stands_still and (stack.waits_for_device(frames) or not on_host_too):
+        return None
+    return f"the main thread of {name}{at(line)} could still act"
+
+
+def _joins_for_a_while(rank: Rank) -> bool:
+    line = stack.own_line(rank.main.frames)
+    return line is None or line.source is None or "timeout" in line.source
+
+
+def _anything_in_flight(graph: WaitGraph) -> bool:
+    if any(block.kind == "in_flight" for block in graph.blocks):
+        return True
+    return any(
+        graph.classify(rank, call).kind == "in_flight"
+        for rank, hold in graph.holds.items()
+        for call in rank.unfinished
+        if call.state == "blocked" and call not in hold.calls
+    )
+
+
+def _position(rank: Rank) -> Hashable:
+    calls = [*rank.unfinished, *rank.calls[-1:]]
+    return (
+        rank.evidence.process.pid,
+        rank.has_finished or stack.outline(rank.main.frames),
+        tuple((c.group, c.op, c.peer, c.tag, c.seq, c.state) for c in calls),
+    )
+
+
+def _thread_name(thread: Thread) -> str:
+    return f"thread `{thread.name}`" if thread.name else "another thread"
