@@ -3,12 +3,12 @@
 import hmac
 from urllib.parse import parse_qsl, urlsplit
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 
 from stagewatch.protocol.views import Token
 
 from ..context import Service
-from ..errors import Forbidden, TooLarge
+from ..errors import Forbidden
 from . import sessions
 
 CSRF_HEADER = "X-CSRF-Token"
@@ -59,5 +59,5 @@ async def own_form(request: Request, limit: int) -> dict[str, str]:
     async for part in request.stream():
         body += part
         if len(body) > limit:
-            raise TooLarge(f"the form is over its limit of {limit:,} bytes")
+            raise HTTPException(413, f"the form is over its limit of {limit:,} bytes")
     return dict(parse_qsl(body.decode(errors="replace")))

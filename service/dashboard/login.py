@@ -11,12 +11,14 @@ from stagewatch.protocol.views import Token
 
 from .. import tokens
 from ..api.auth import Reader, TheService
+from ..api.routing import guarded_router
 from . import browser, sessions
 from .rendering import render
 
 MAX_FORM_BYTES = 2**14
 
-router = APIRouter()
+router = APIRouter(include_in_schema=False)
+links = guarded_router("/v1", "tokens")
 
 
 async def _form(request: Request) -> dict[str, str]:
@@ -31,7 +33,7 @@ class LoginLink(BaseModel):
     url: str
 
 
-@router.post("/v1/login-links", status_code=201, tags=["tokens"])
+@links.post("/login-links", status_code=201)
 def make_login_link(request: Request, service: TheService, caller: Reader) -> LoginLink:
     """A link that logs a browser in as the caller, once and within an hour."""
     with service.db.write() as tx:
@@ -39,7 +41,7 @@ def make_login_link(request: Request, service: TheService, caller: Reader) -> Lo
     return LoginLink(url=f"{request.base_url}login?code={code}")
 
 
-@router.get("/login", include_in_schema=False)
+@router.get("/login")
 def show_form(
     request: Request, service: TheService, to: Destination = "/", code: str = ""
 ) -> Response:
@@ -55,7 +57,7 @@ def show_form(
     return render(request, "login", None, to=to, problem=None)
 
 
-@router.post("/login", include_in_schema=False)
+@router.post("/login")
 def log_in(request: Request, service: TheService, form: Form, to: Destination = "/") -> Response:
     with service.db.read() as tx:
         token = tokens.find(tx, form.get("token", "").strip())
@@ -66,7 +68,7 @@ def log_in(request: Request, service: TheService, form: Form, to: Destination = 
     return _enter(request, service, token, to)
 
 
-@router.post("/logout", include_in_schema=False)
+@router.post("/logout")
 def log_out(request: Request, service: TheService, _: Form) -> Response:
     with service.db.write() as tx:
         sessions.end(tx, browser.cookie(request), "cookie")

@@ -22,7 +22,7 @@ class CheckedFiles(StaticFiles):
 
 def mount(app: FastAPI) -> None:
     app.state.browser_login = browser.api_caller
-    app.include_router(login.router)
-    app.include_router(pages.router)
+    for router in (login.links, login.router, pages.router):
+        app.include_router(router)
     app.mount("/static/report", CheckedFiles(directory=ASSETS))
     app.mount("/static", CheckedFiles(directory=Path(__file__).with_name("static")))
