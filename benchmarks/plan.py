@@ -42,6 +42,8 @@ CASES = {
     "wide, ZeRO-1": WIDE | {"parallel.data": 2},
     "wide, ZeRO-2": WIDE | {"parallel": {"data": 2, "zero": 2}},
     "wide, ZeRO-3": WIDE | {"parallel": {"data": 2, "zero": 3}},
+    "llama, bf16, 1f1b": {"model.family": "llama", "precision": "bf16", "parallel.pipeline": 2},
+    "large vocabulary": {"model.vocab_size": 50257, "batch": {"micro": 1, "global": 2}},
 }
 NEGLIGIBLE = {"model": {"hidden": 16, "seq_len": 8, "vocab_size": 257}}
 

@@ -63,6 +63,8 @@ def _curriculum_warnings(
 
 def _rate_warnings(trainer: TrainerSpec, end: Counters | None) -> Iterator[str]:
     optimizer = trainer.optimizer
+    if not optimizer.lr:
+        yield "optimizer.lr is 0, so the weights never change."
     if optimizer.decay == "constant" and (optimizer.min_lr or optimizer.decay_over):
         yield (
             "optimizer.min_lr and optimizer.decay_over do nothing while optimizer.decay is "

@@ -19,6 +19,12 @@ MAX_VALUES = 100_000
 _NULLS = ("", "~", "null", "Null", "NULL")
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?")
+_SYNTAX_HINTS = {
+    "(?m)^```": "remove the ``` lines",
+    "\N{NO-BREAK SPACE}": "the text has no-break spaces, as a web page gives; use plain ones",
+    r"(?m)(^|\s)(//|/\*)": "a comment starts with #",
+    r"(?m)^ *\t+\w": "indent with spaces, not tabs",
+}
 
 
 class Bare(str):
@@ -164,9 +170,8 @@ class _Builder:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> SpecError:
     number = error.problem_mark.line if error.problem_mark else 0
     line = "".join(text.splitlines()[number : number + 1])
-    hint = (
-        "indent with spaces, not tabs" if "\t" in line else "check indentation, colons and quotes"
-    )
+    hints = (hint for mark, hint in _SYNTAX_HINTS.items() if re.search(mark, text))
+    hint = next(hints, "check indentation, colons and quotes")
     return _unreadable(f"line {number + 1}, {shown(line.strip())}: {error.problem}; {hint}")
 
 

@@ -22,6 +22,10 @@ class UnavailableError(StagewatchError):
     """A model's or a tokenizer's file cannot be had here."""
 
 
+class NotFetchedError(UnavailableError):
+    """The file is not in the hub's cache, and was not downloaded."""
+
+
 def complete(trainer: TrainerSpec, *, download: bool = True) -> TrainerSpec:
     """The checked spec, with every dimension and the tokenizer known."""
     model = with_config(trainer.model, download=download)
@@ -67,7 +71,7 @@ def load_tokenizer(name: str) -> "Tokenizer":
 
 def fetch(name: str, filename: str, *, download: bool = True) -> Path | None:
     """A file of the folder or hub repository `name`. None when that has no such file."""
-    if os.path.isfile(name) and filename == "tokenizer.json":
+    if filename == "tokenizer.json" and name.endswith(".json") and os.path.isfile(name):
         return Path(name)
     if os.path.isdir(name):
         return path if (path := Path(name, filename)).is_file() else None
@@ -95,11 +99,29 @@ def _from_hub(name: str, filename: str, download: bool) -> Path | None:
             error, errors.LocalEntryNotFoundError
         ):
             return None
-        raise UnavailableError(
-            f"{shown(name)} is no folder, and its {filename} could not be had from the Hugging "
-            f"Face hub ({type(error).__name__}); check the name, or run `stagewatch prepare` "
-            "where the hub can be reached"
+        why = (
+            f"could not be had from the hub ({type(error).__name__})"
+            if download
+            else "is not cached"
+        )
+        raise NotFetchedError(
+            f"{shown(name)} is no folder, and its {filename} {why}; check the name, or run "
+            "`stagewatch prepare` where the Hugging Face hub can be reached"
         ) from error
+
+
+def hub_answers() -> bool:
+    """One quick try, where a download would retry for half a minute."""
+    import httpx
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return False
+    try:
+        httpx.head(constants.ENDPOINT, timeout=2)
+    except httpx.HTTPError:
+        return False
+    return True
 
 
 def _require(name: str, filename: str, download: bool) -> Path:

@@ -14,6 +14,10 @@ from .spec import ParallelSpec, TrainerSpec
 FP32 = 4
 STATE_BYTES = 3 * FP32
 """For each parameter: the master weight and Adam's two moments. Checkpoints hold the same."""
+BUCKET_ELEMENTS = 2**25
+"""Gradients are reduced through a copy of this size. DeepSpeed's default takes 2 GB."""
+_ZERO_3_LIVE_PARAMETERS = 10**9
+"""How many gathered parameters DeepSpeed keeps for their next use."""
 
 
 class Memory(BaseModel):
@@ -26,7 +30,7 @@ class Memory(BaseModel):
     optimizer: int
     activations: int
     buffers: int
-    """For activations and gradients that come from neighbouring stages."""
+    """For what neighbouring stages send, and for what ZeRO 2 and 3 reduce and gather."""
     update: int
     """Needed while the optimizer steps, when the activations are gone."""
     total: int
@@ -53,7 +57,9 @@ def _rank_memory(
     shard = held // (parallel.sequence * parallel.data)
     weights = width * (shard if parallel.zero == 3 else held)
     gradients = FP32 * (shard if parallel.zero > 1 else held)
-    optimizer, update = STATE_BYTES * shard, FP32 * shard
+    optimizer = STATE_BYTES * shard
+    bucket = FP32 * min(held, BUCKET_ELEMENTS)
+    update = max(FP32 * shard, bucket if parallel.zero == 1 else 0)
 
     token_bytes = width * trainer.batch.micro * arch.seq_len // parallel.sequence
     in_flight = _in_flight(parallel, rank, microbatches)
@@ -64,6 +70,8 @@ def _rank_memory(
         values += waiting * (arch.vocab_size // parallel.tensor + 2 * arch.hidden)
     activations = token_bytes * values
     buffers = token_bytes * arch.hidden * microbatches * (2 * len(layers) - is_first - is_last)
+    buffers += bucket if parallel.zero > 1 else 0
+    buffers += width * min(held, _ZERO_3_LIVE_PARAMETERS) if parallel.zero == 3 else 0
     return Memory(
         weights=weights,
         gradients=gradients,

@@ -6,7 +6,7 @@ from .advice import balance_warnings, layout_warnings, schedule_warnings
 from .architecture import architecture, parameter_count
 from .curriculum import length_at
 from .defaults import with_defaults
-from .hub import UnavailableError, complete, with_config
+from .hub import NotFetchedError, UnavailableError, complete, hub_answers, with_config
 from .layout import bubble, stage_layers
 from .memory import STATE_BYTES, Memory, estimate_memory
 from .pace import Counters, Pace, counters_at
@@ -89,7 +89,7 @@ def curriculum_curve(curriculum: CurriculumSpec) -> Curves:
 def _best_known(trainer: TrainerSpec, download: bool) -> tuple[TrainerSpec, bool, list[str]]:
     """The trainer as complete as it can be here, whether its model has a size, and why not."""
     try:
-        return complete(trainer, download=download), True, []
+        return _completed(trainer, download), True, []
     except UnavailableError as error:
         reason = str(error)
     try:
@@ -100,6 +100,15 @@ def _best_known(trainer: TrainerSpec, download: bool) -> tuple[TrainerSpec, bool
     if model.vocab_size:
         return trainer, True, [f"The tokenizer is not checked against the model: {reason}."]
     return trainer, False, [f"The model's size is unknown without model.vocab_size: {reason}."]
+
+
+def _completed(trainer: TrainerSpec, download: bool) -> TrainerSpec:
+    try:
+        return complete(trainer, download=False)
+    except NotFetchedError:
+        if not (download and hub_answers()):
+            raise
+    return complete(trainer)
 
 
 def _curves(trainer: TrainerSpec, end: Counters | None) -> Curves:

@@ -168,7 +168,7 @@ class BatchSpec(Section):
 class OptimizerSpec(Section):
     """AdamW and its learning-rate schedule."""
 
-    lr: Positive = 3e-4
+    lr: NonNegative = 3e-4
     min_lr: NonNegative = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Positive = 1e-8

@@ -113,6 +113,8 @@ UNREADABLE = {
     "line 16: duplicate key 'name'": CLEAN + "name: again\n",
     "duplicate key 'seed'": '{"trainer": {"seed": 1, "seed": 2}}',
     "indent with spaces": CLEAN.replace("  seed", "\tseed"),
+    "no-break spaces": CLEAN.replace("name: ", "name:\xa0"),
+    "a comment starts with #": '{\n// why\n"name": "a"}',
     "several YAML documents": f"{CLEAN}---\n{CLEAN}",
     "must be `key: value` pairs": "",
     "save it as UTF-8": CLEAN.encode("utf-16"),

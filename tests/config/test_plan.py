@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from stagewatch.config.check import parse_curriculum, parse_spec
 from stagewatch.config.plan import curriculum_curve, plan
 from tests.config.specs import MINIMAL, every_step, spec_with, trainer_with
+from tests.support.waiting import free_port
 
 CURRICULUM = {"curriculum": {"start": 8, "steps": 20}}
 RAMP = {"batch": {"global": 16, "rampup": {"start": 8, "increment": 8, "samples": 80}}}
@@ -42,6 +44,7 @@ def test_a_long_runs_curves_still_show_its_ramps():
         (CURRICULUM | {"curriculum.end": 32}, "never trains at model.seq_len"),
         (RAMP | {"stop.steps": 2}, "before the batch ramp-up"),
         ({"optimizer.warmup": 100}, "outlasts the run"),
+        ({"optimizer.lr": 0}, "never change"),
         ({"optimizer.min_lr": 1e-5}, "do nothing"),
         ({"optimizer": {"decay": "linear", "decay_over": 10}}, "rate is 0 from 10 steps"),
         ({"parallel.pipeline": 4, "batch.global": 4}, "bubble for 43%"),
@@ -95,6 +98,16 @@ def test_an_absent_model_leaves_the_layout(tmp_path):
 def test_a_curriculum_alone_has_a_curve():
     curve = curriculum_curve(parse_curriculum({"start": 8, "end": 64, "steps": 7}))
     assert curve.seq_len == [16, 24, 32, 40, 48, 56, 64, 64, 64]
+
+
+def test_the_command_does_not_retry_a_hub_that_is_out_of_reach(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"trainer": MINIMAL}))
+    hub = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    command = ["plan", tmp_path / "run.json", "--json", "--set=trainer.data.tokenizer=org/name"]
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "stagewatch", *command], env=os.environ | hub
+    )
+    assert "is not cached" in json.loads(printed)["warnings"][0]
 
 
 def test_the_command_plans_without_torch_or_data(tmp_path):

@@ -41,6 +41,8 @@ def parse_command(text: str) -> Command:
         raise StagewatchError("the command is over the limit of 256 KiB; is it the right file?")
     text = re.sub(r"(?m)^```.*$", "", text.replace("\r\n", "\n"))
     words = _split(text)
+    if dashed := [word for word in words if word.startswith(("\N{EN DASH}", "\N{EM DASH}"))]:
+        raise StagewatchError(f"{shown(dashed[0])} starts with a typographic dash; write --")
     first = _first_argument(words)
     end = _end_of_command(words, first)
     script = words[first - 1] if first and words[first - 1].endswith(".py") else ""

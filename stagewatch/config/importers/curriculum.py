@@ -87,7 +87,7 @@ def _from_schedule(metric: str, block: dict[str, Any]) -> dict[str, Any]:
 
 
 def _renamed(block: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    if missing := [key for key in names if key not in block]:
+    if missing := [key for key in names if block.get(key) is None]:
         raise SpecError((key, "is missing from DeepSpeed's block; add it") for key in missing)
     return {ours: block[theirs] for theirs, ours in names.items()}
 

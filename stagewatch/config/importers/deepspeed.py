@@ -44,6 +44,8 @@ def read_config(path: Path) -> dict[str, Any]:
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         refuse_unfilled(str(path), [*variables_in(text), *_placeholders_in(text)])
         raise StagewatchError(f"{path} is neither JSON nor Hjson: {error}") from None
+    if not text.strip():
+        raise StagewatchError(f"{path} is empty; was it written in full?")
     if not isinstance(config, dict):
         raise StagewatchError(f"{path} holds {shown(config)}, not a DeepSpeed config")
     refuse_unfilled(str(path), _gaps(config))

@@ -14,7 +14,7 @@ from ..check import parse_curriculum, parse_spec
 from ..curriculum import length_changes
 from ..documents import read_text
 from ..pace import Pace
-from ..problems import Problem, SpecError, refuse, shown
+from ..problems import MAX_PROBLEMS, Problem, SpecError, refuse, shown
 from . import megatron_model, megatron_training
 from .command import Command, parse_command
 from .deepspeed import import_config, read_config
@@ -151,6 +151,8 @@ def _capped(block: dict[str, object], ledger: Ledger) -> dict[str, object]:
 
 def _judge_the_rest(flags: Settings, ledger: Ledger) -> None:
     for name, value in flags.left.items():
+        if len(ledger.problems) >= MAX_PROBLEMS:
+            return
         if name in NOT_CARRIED_OVER:
             ledger.warnings.append(f"{name} is not carried over: {NOT_CARRIED_OVER[name]}.")
         elif has_no_effect(name, value):

@@ -1,6 +1,7 @@
 """Megatron's flags for the model, its vocabulary and its layout."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -91,12 +92,12 @@ def import_vocabulary(flags: Settings, ledger: Ledger, locate: Callable[[str], s
     vocab_file = flags.take("--vocab-file", locate, "model.vocab_size")
     name = flags.take("--tokenizer-model --tokenizer-name-or-path", str, "data.tokenizer")
     if name and kind in ("HFTokenizer", "HuggingFaceTokenizer", "PretrainedFromHF"):
-        ledger.put("data.tokenizer", locate(name) if Path(locate(name)).exists() else name)
+        ledger.put("data.tokenizer", locate(name) if os.path.exists(locate(name)) else name)
     elif size:
         size += kind == "NullTokenizer"  # It adds an end-of-document token.
     elif kind != "GPT2BPETokenizer":
         ledger.refuse("--tokenizer-type", "its vocabulary's size is unknown; add --vocab-size")
-    elif vocab_file and Path(vocab_file).is_file():
+    elif vocab_file and os.path.isfile(vocab_file):
         size = _entries(Path(vocab_file))
     else:
         size = GPT2_VOCAB_SIZE
