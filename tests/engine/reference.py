@@ -82,7 +82,7 @@ def mean_loss(model, weights, tokens, targets):
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def plain_run(spec, cache, weights=None):
+def plain_run(spec, cache, weights=None, skipped=()):
     """Returns the metrics, by name and step, and the last weights."""
     torch.set_num_threads(1)
     model, settings, corpus = architecture(spec.model), spec.optimizer, open_corpus(spec, cache)
@@ -107,9 +107,11 @@ def plain_run(spec, cache, weights=None):
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip or math.inf)
         for group in adam.param_groups:
             group["lr"] = step.lr
-        adam.step()
         done = done.after(step)
-        series["loss"][done.step], series["grad_norm"][done.step] = loss.item(), norm.item()
+        series["loss"][done.step] = loss.item()
+        if done.step not in skipped:
+            adam.step()
+            series["grad_norm"][done.step] = norm.item()
         if done.step % spec.validation.every == 0 or finished(spec, done):
             held_out = torch.from_numpy(corpus.validation(0, spec.validation.samples))
             loss = mean_loss(model, weights, held_out[:, :-1], held_out[:, 1:])

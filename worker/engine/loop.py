@@ -12,6 +12,7 @@ from stagewatch.errors import StagewatchError
 from stagewatch.protocol.job import Outcome, Started, TrainerJob
 
 from ..probe.marks import mark
+from . import phases
 from .checkpoint.restoring import restore
 from .checkpoint.writing import CheckpointWriter
 from .data.corpus import Corpus
@@ -32,6 +33,7 @@ class Agreement(NamedTuple):
 
 def run_job(job: TrainerJob, corpus: Corpus, records: Records, requests: StopRequests) -> None:
     with join(job.trainer.parallel) as topology:
+        mark(stage=topology.pipeline.rank)
         trainer = Trainer(job.trainer, corpus, topology)
         writer = CheckpointWriter(Path(job.checkpoint_dir), topology, records)
         Attempt(trainer, writer, records, requests).run(job)
@@ -53,7 +55,7 @@ class Attempt:
         except DivergedError:
             self._writer.wait()  # the last good state may still be on its way to the disk
             raise
-        mark(phase="save")
+        phases.enter("save")
         problem = self._writer.wait()
         if problem and outcome.result == "completed":
             raise StagewatchError(
@@ -64,7 +66,7 @@ class Attempt:
 
     def _load(self, job: TrainerJob) -> None:
         trainer, records = self._trainer, self._records
-        mark(phase="load", stage=trainer.topology.pipeline.rank)
+        phases.enter("load")
         if job.resume_from:
             folders = [Path(folder) for folder in job.resume_from]
             pieces = trainer.pieces_to_load(job.weights_only)
@@ -101,7 +103,7 @@ class Attempt:
             if spec.validation.every and (last or step.number % spec.validation.every == 0):
                 self._validate()
             if last or early or self._checkpoint_is_due(step.number):
-                mark(phase="save")
+                phases.enter("save")
                 self._writer.save(*trainer.state())
             if early:
                 return early
@@ -115,7 +117,7 @@ class Attempt:
         else:
             phase = "compile" if self._spec.model.compile else "new_shape"
         self._last_shape = shape
-        mark(step=step.number, phase=phase)
+        phases.enter(phase, step.number)
 
     def _agree(self) -> Agreement:
         device = self._trainer.topology.device
@@ -139,7 +141,8 @@ class Attempt:
 
     def _validate(self) -> None:
         if self._trainer.corpus.validation_size:
-            mark(phase="validation")
+            # Compiled layers are compiled again for evaluation.
+            phases.enter("compile" if self._spec.model.compile else "validation")
             step, loss = self._trainer.done.step, self._trainer.validate()
             self._records.metrics(step, {"val_loss": loss}, f"step {step}  val_loss {loss:.4f}")
 

@@ -31,7 +31,7 @@ class Pipeline:
         self._topology = network.plan.topology
         self._stages = [_StageModule(network, stage) for stage in network.stages]
         self._built_for: tuple[object, ...] = ()
-        self._schedule: Any = None
+        self._schedules: dict[int, Any] = {}
         self._loss_factor = 1.0
         self._total = torch.zeros((), dtype=torch.float64, device=self._topology.device)
 
@@ -40,8 +40,12 @@ class Pipeline:
         # The engine averages over data ranks, and takes the loss scale out again.
         self._loss_factor = self._zero.loss_scale * self._topology.data.size / batch.tokens
         self._total = torch.zeros_like(self._total)
+        counts = rounds(self._parallel, batch.microbatches)
+        if (wanted := (batch.shape, set(counts), training)) != self._built_for:
+            self._schedules = {n: self._build(batch.shape, n, training) for n in set(counts)}
+            self._built_for = wanted
         first = 0
-        for count in rounds(self._parallel, batch.microbatches):
+        for count in counts:
             self._run_round(batch, range(first, first + count), training)
             first += count
         if training:
@@ -49,10 +53,6 @@ class Pipeline:
         return self._total
 
     def _run_round(self, batch: Batch, microbatches: range, training: bool) -> None:
-        wanted = (batch.shape, len(microbatches), training)
-        if wanted != self._built_for:
-            self._schedule = None  # frees the old buffers first
-            self._schedule, self._built_for = self._build(*wanted), wanted
         for stage in self._stages:
             stage.start_round(batch, microbatches)
 
@@ -61,7 +61,8 @@ class Pipeline:
             inputs.append(torch.cat([batch.load(number)[0] for number in microbatches]))
         if self._network.last:
             targets = torch.cat([batch.load(number)[1] for number in microbatches])
-        run = self._schedule.step if training else self._schedule.eval
+        schedule = self._schedules[len(microbatches)]
+        run = schedule.step if training else schedule.eval
         try:
             run(*inputs, target=targets, return_outputs=False)
         except RuntimeError as error:

@@ -13,7 +13,7 @@ from stagewatch.config.hub import complete
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.job import JOB_DIR_VARIABLE, JOB_FILE, STOP_FILE, Outcome, TrainerJob
 
-from ..probe.marks import mark
+from . import phases
 from .data.corpus import open_corpus
 from .records import Records
 from .stopping import StopRequests
@@ -36,12 +36,12 @@ def main() -> int:
 def _run(folder: Path, records: Records) -> None:
     started = time.monotonic()
     job = TrainerJob.model_validate_json((folder / JOB_FILE).read_bytes())
-    mark(phase="data")
+    phases.enter("data")
     job.trainer = complete(job.trainer)
     corpus = open_corpus(job.trainer, Path(job.cache_dir))
 
     # Torch comes after the data, so that a wrong path is reported in a second.
-    mark(phase="startup")
+    phases.enter("startup")
     with _long_lived_allocations():
         from .loop import run_job
 

@@ -1,0 +1,19 @@
+"""The trainer's phases, and how long the watchdog should let each be silent."""
+
+from ..probe.marks import mark
+
+PATIENCE = {
+    "data": 600,
+    "startup": 300,
+    "load": 300,
+    "compile": 300,
+    "new_shape": 60,
+    "train": None,
+    "validation": None,
+    "save": 300,
+}
+"""In seconds. With None, the run's own rhythm decides."""
+
+
+def enter(phase: str, step: int | None = None) -> None:
+    mark(step=step, phase=phase, patience=PATIENCE[phase])
