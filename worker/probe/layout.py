@@ -4,6 +4,7 @@
     notes     JSON lines that calls refer to: names, groups, call sites and threads
     handling  the exception that was being handled at the start of a call
     raised    the exception that ended the rank
+    last      Python's last exception, for a script with a hook of its own; it may be harmless
     exit      its exit code, written by its parent
     dumps     faulthandler's stacks, on request; `fatal` has those of a fatal signal
     ask       a pipe; a byte in it makes the rank write `answer`

@@ -160,18 +160,17 @@ class Rank:
         def excepthook(
             kind: type[BaseException], error: BaseException, trace: TracebackType | None
         ) -> None:
-            self._record_raised(error)
+            if error is getattr(sys, "last_value", None):  # Else a script merely prints with it.
+                self._record_last_exception("raised")
             print_exception(kind, error, trace)
 
         sys.excepthook = excepthook
-        # For a script that installs a hook of its own.
-        atexit.register(lambda: self._record_raised(getattr(sys, "last_value", None)))
+        atexit.register(self._record_last_exception, "last")
 
-    def _record_raised(self, error: BaseException | None) -> None:
-        path = f"{self._stem}.raised"
+    def _record_last_exception(self, kind: str) -> None:
         with contextlib.suppress(Exception):
-            if error is not None and self._owned and not os.path.exists(path):
-                write_whole(path, **describe(error))
+            if self._owned and hasattr(sys, "last_value") and sys.last_value:
+                write_whole(f"{self._stem}.{kind}", **describe(sys.last_value))
 
     def _copy_output(self, stream: Any) -> None:
         """Keep the latest output, and leave the stream the same object on the same descriptor."""

@@ -50,7 +50,7 @@ class Ring:
         os.replace(f"{path}.part", path)
         self._header = memoryview(self._memory)[: layout.HEADER.size].cast("d")
         self._main = os.getpid()
-        self._main_ident = threading.get_ident()
+        self._main_ident = threading.main_thread().ident
         self._lock = threading.RLock()
         self._count = 0
         self._seqs: dict[Channel, int] = {}

@@ -88,13 +88,10 @@ class _Attempts:
         guard = Guard(launch.node, self._team, self._reports, self._options.kill_after)
         give_up: float | None = None
         while (status := launch.wait(TICK_SECONDS)) is None:
-            confirmed = self._despite_faults(guard.look)
-            outcomes = {peer.outcome for peer in self._team.in_attempt()}
-            if not self._options.report_only and (confirmed or "hung" in outcomes):
-                where = "" if confirmed else f"; the report is in {self._reports.path}"
-                say(f"ending the hung job{where}")
+            if self._despite_faults(guard.look) and not self._options.report_only:
+                say(f"ending the hung job; its report is in {self._reports.path}")
                 return "hung", HUNG
-            if "failed" in outcomes and self._may_restart():
+            if self._team.peer_has("failed") and self._may_restart():
                 give_up = give_up or time.monotonic() + FAILED_PEER_SECONDS
                 if time.monotonic() > give_up:
                     say("the job has failed on another node; ending it here")

@@ -1,9 +1,9 @@
 """Gathers a node's evidence, in parallel and under one deadline."""
 
-import linecache
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -17,6 +17,7 @@ from stagewatch.diagnosis.evidence import NodeEvidence, Process, RankEvidence, T
 from stagewatch.redaction import MASK, Redactor, is_secret
 
 from .background import in_background
+from .frames import add_sources
 from .gpus import read_gpus
 from .history import add_history
 from .probed import Probed, whole
@@ -60,16 +61,17 @@ class Capturer:
         self._host = host
         self._include_locals = include_locals
         self._log_tail = log_tail
+        self._turn = threading.Semaphore(2 * (os.cpu_count() or 1))
         self._started = time.monotonic()
         self._native: dict[int, tuple[float, Future[list[Thread]]]] = {}
 
     def capture(self, stalled: bool) -> NodeEvidence:
         deadline = time.monotonic() + CAPTURE_SECONDS
-        linecache.checkcache()
         node = NodeEvidence(host=self._host)
         probes = self._roster.ranks
         processes = {rank: p.process for rank, p in probes.items() if p.alive and p.process}
-        processes |= self._roster.unprobed()
+        unprobed = in_background(self._roster.unprobed)
+        processes |= _result(unprobed, time.monotonic() + 2, "/proc", node.notes) or {}
         ranks_by_pid = {process.pid: rank for rank, process in processes.items()}
         gpus = in_background(partial(read_gpus, ranks_by_pid, self._started))
         answers = _ask([probed for probed in probes.values() if probed.state != "stopped"])
@@ -81,6 +83,8 @@ class Capturer:
         if stalled:
             self._add_native_frames(ranks)
         node.ranks = [pending.evidence for pending in ranks]
+        # The source may lie on the very file system that hangs the job.
+        _result(in_background(partial(add_sources, node.ranks)), deadline, "the source", node.notes)
         if found := _result(gpus, deadline, "the GPUs' state", node.notes):
             node.gpus = found[0]
             node.notes += found[1]
@@ -101,7 +105,10 @@ class Capturer:
         children = descendants(process)
         theirs = {p for other in others if other in children for p in (other, *descendants(other))}
         own = [child for child in children if child not in theirs][:MAX_CHILDREN]
-        subjects = [subject, *(Subject(c, subject.dumps, subject.dumps_lock) for c in own)]
+        subjects = [
+            subject,
+            *(Subject(c, subject.dumps, subject.dumps_lock, self._turn) for c in own),
+        ]
         pending.process, *pending.children = (
             in_background(partial(sample, each, deadline, self._include_locals))
             for each in subjects
@@ -185,14 +192,14 @@ def _outside_communication(rank: RankEvidence) -> bool:
 
 
 def _native(subject: Subject) -> list[Thread]:
-    return threads_of(py_spy_dump(subject.process.pid, NATIVE_SECONDS, native=True), subject)
+    return threads_of(py_spy_dump(subject.process.pid, NATIVE_SECONDS, "--native"), subject)
 
 
 def _result(future: Future[T], deadline: float, what: str, notes: list[str]) -> T | None:
     try:
         return future.result(max(0.5, deadline + 1 - time.monotonic()))
     except TimeoutError:
-        notes.append(f"Reading {what} did not finish in {CAPTURE_SECONDS:.0f} s.")
+        notes.append(f"Reading {what} did not finish in time.")
     except Exception as error:
         notes.append(f"Reading {what} failed: {error!r}.")
     return None

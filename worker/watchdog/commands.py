@@ -12,7 +12,7 @@ def _seconds(text: str) -> float:
     from stagewatch.config.fields import Seconds
 
     try:
-        return TypeAdapter(Seconds, config={"allow_inf_nan": False}).validate_python(text)
+        return TypeAdapter(Seconds).validate_python(text)
     except ValidationError:
         raise typer.BadParameter(f"{text} is no length of time; write 600, or 10m") from None
 

@@ -35,12 +35,12 @@ def first_crash(
 def _ending(
     probed: Probed, host: str, log_tail: Callable[[int], list[str]] | None
 ) -> tuple[float, Crash] | None:
-    raised, ended = probed.read("raised"), probed.read("exit")
+    ended = probed.read("exit")
     code = ended["code"] if ended else None
     crash = Crash(rank=probed.rank, host=host, summary="", step=whole(probed.header.step))
     if code == 0:
         return None
-    if raised:
+    if raised := probed.read("raised") or (probed.read("last") if code == 1 else None):
         crash.summary, crash.traceback = raised["summary"], raised["traceback"]
         crash.secondary = bool(CONSEQUENCE.search(crash.summary))
         return raised["time"], crash

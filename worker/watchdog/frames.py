@@ -1,10 +1,10 @@
 """Frames as the evidence holds them: without the probe's own, and with their source lines."""
 
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stagewatch.diagnosis.evidence import Frame, HandledException
+from stagewatch.diagnosis.evidence import Frame, HandledException, RankEvidence
 
 from ..probe.layout import PACKAGE
 from ..probe.sites import is_library
@@ -13,20 +13,30 @@ from .probed import Probed
 MAX_SOURCE = 300
 
 
-def is_probe(frame: Frame) -> bool:
-    return f"/{PACKAGE}/" in frame.file
+def without_probe(frames: Iterable[Frame]) -> list[Frame]:
+    return [frame for frame in frames if f"/{PACKAGE}/" not in frame.file]
 
 
-def tidy(frames: Iterable[Frame]) -> list[Frame]:
-    kept = [frame for frame in frames if not is_probe(frame)]
-    for frame in kept:
-        if frame.line and not frame.native:
-            frame.source = linecache.getline(frame.file, frame.line).strip()[:MAX_SOURCE] or None
-    return kept
+def add_sources(ranks: Iterable[RankEvidence]) -> None:
+    linecache.checkcache()
+    for rank in ranks:
+        for frame in _frames_of(rank):
+            if frame.line and not frame.native:
+                text = linecache.getline(frame.file, frame.line)
+                frame.source = text.strip()[:MAX_SOURCE] or None
+
+
+def _frames_of(rank: RankEvidence) -> Iterator[Frame]:
+    for process in (rank.process, *rank.children):
+        for sample in (*process.samples, process.native_sample or []):
+            yield from (frame for thread in sample for frame in thread.frames)
+    yield from (frame for site in rank.sites for frame in site)
+    if rank.exception and rank.exception.location:
+        yield rank.exception.location
 
 
 def site_frames(probed: Probed, site: int) -> list[Frame]:
-    return [] if site < 0 else tidy(Frame(*frame) for frame in probed.note(site)["frames"])
+    return [] if site < 0 else without_probe(Frame(*frame) for frame in probed.note(site)["frames"])
 
 
 def user_frame(frames: list[Frame]) -> Frame | None:
@@ -36,7 +46,7 @@ def user_frame(frames: list[Frame]) -> Frame | None:
 
 
 def handled_exception(described: dict[str, Any]) -> HandledException:
-    location = user_frame(tidy(Frame(*frame) for frame in described["frames"]))
+    location = user_frame(without_probe(Frame(*frame) for frame in described["frames"]))
     return HandledException(
         summary=described["summary"], traceback=described["traceback"], location=location
     )

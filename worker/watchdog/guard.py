@@ -35,6 +35,8 @@ class Guard:
         """Call it about twice a second. True for a confirmed hang."""
         stalled = self._pulse()
         self._warn()
+        if self._team.peer_has("hung"):
+            return True
         leader = self._team.running()[0]
         if leader is not self._team.me:
             if leader.request not in (None, self._answered):
@@ -71,9 +73,10 @@ class Guard:
 
     def _warn(self) -> None:
         notices = self._node.warnings()
-        members = self._team.running()
-        if len(members) > 1 and members[0] is self._team.me:
-            notices += find_symptoms([pulse for member in members for pulse in member.ranks])
+        if peers := self._team.in_attempt():
+            pulses = [pulse for member in (self._team.me, *peers) for pulse in member.ranks]
+            own = self._node.roster.ranks.keys()
+            notices += [notice for notice in find_symptoms(pulses) if own & notice.data["ranks"]]
         for notice in notices:
             if notice.data["key"] not in self._warned:
                 self._warned.add(notice.data["key"])
@@ -104,7 +107,7 @@ class Guard:
                 break
             time.sleep(0.1)
         team.me.request = None
-        if stalled is None or stalled < stalled_before:
+        if stalled is None or stalled < stalled_before or team.peer_has("hung"):
             return None
         if team.joined and not peers:
             own.notes.append(f"No other node's `watch` keeps its reports in {self._reports.path}.")

@@ -56,6 +56,8 @@ class Launch:
                 "such as `stagewatch watch -- torchrun train.py`"
             ) from None
         relay.target = self._process.pid
+        assert self._reaper.stdin
+        os.write(self._reaper.stdin.fileno(), str(self._process.pid).encode())
         self.node.attach(self._process.pid)
 
     def wait(self, seconds: float | None) -> int | None:

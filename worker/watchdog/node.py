@@ -16,7 +16,7 @@ from stagewatch.protocol.ranks import Crash, RankPulse, RankState
 from stagewatch.redaction import Redactor
 from stagewatch.report.wording import duration, named
 
-from ..probe.layout import FOLDER_VARIABLE, RING_SLOTS
+from ..probe.layout import DONE, FOLDER_VARIABLE, RING_SLOTS
 from .capture import Capturer
 from .channels import Channels
 from .crashes import first_crash
@@ -58,6 +58,7 @@ class NodeWatch:
         self._pace = Pace()
         self._channels: dict[Probed, Channels] = {}
         self._read: dict[Probed, int] = {}
+        self._last_of_main: dict[Probed, int] = {}
         self._pulses: list[RankPulse] = []
         self._warned: set[str] = set()
         self._unprobed: set[int] = set()
@@ -126,6 +127,8 @@ class NodeWatch:
         for number in range(max(self._read.get(probed, 0), count - RING_SLOTS), count):
             if (record := probed.record(number)) is None:
                 continue
+            if record.thread == probed.pid:
+                self._last_of_main[probed] = number
             if probed.name(record.op) in TRANSFERS:
                 self._channels[probed].add(record)
             else:
@@ -136,9 +139,14 @@ class NodeWatch:
         ranks = self.roster.ranks.values()
         times = [probed.header.progress for probed in ranks]
         # Threads that exchange heartbeats must not hide that the main threads are stuck.
-        if not any(probed.blocked for probed in ranks):
+        if not any(map(self._main_thread_may_wait, ranks)):
             times += [probed.header.chatter for probed in ranks]
         return max(times, default=0.0)
+
+    def _main_thread_may_wait(self, probed: Probed) -> bool:
+        """On NCCL and in DDP's reducer, all that shows is a call not known to be complete."""
+        last = probed.record(self._last_of_main[probed]) if probed in self._last_of_main else None
+        return probed.blocked or (last is not None and last.state != DONE)
 
     def _situation(self, now: float, silence: float) -> Situation | None:
         living = [probed for probed in self.roster.ranks.values() if probed.alive]

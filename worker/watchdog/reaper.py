@@ -2,8 +2,8 @@
 
     python reaper.py MARKER FOLDER
 
-Run so, it waits for its input to close, as that does however the watchdog dies. Then it ends the
-job and removes the folder. It needs only the standard library.
+Run so, it reads the launcher's pid, and waits for its input to close, as that does however the
+watchdog dies. Then it ends the job and removes the folder. It needs only the standard library.
 """
 
 import contextlib
@@ -59,6 +59,5 @@ def _job_processes(marker: bytes, roots: set[int]) -> set[int]:
 if __name__ == "__main__":
     for ignored in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(ignored, signal.SIG_IGN)  # Slurm signals every process of a step.
-    sys.stdin.read()
-    end_job(sys.argv[1])
+    end_job(sys.argv[1], map(int, sys.stdin.read().split()))
     shutil.rmtree(sys.argv[2], ignore_errors=True)

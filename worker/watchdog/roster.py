@@ -28,7 +28,7 @@ class Roster:
         self._seen.update(ring.name for ring in rings)
         for newcomer in sorted(map(Probed, rings), key=lambda probed: probed.header.started):
             self._admit(newcomer)
-        best_last = sorted(self.probed, key=lambda probed: probed.joined != "no")
+        best_last = sorted(self.probed, key=lambda probed: (probed.joined != "no", probed.alive))
         self.ranks = dict(sorted({probed.rank: probed for probed in best_last}.items()))
         members = Counter(p.rank for p in self.probed if p.alive and p.joined in ("joining", "yes"))
         self.ambiguous = any(count > 1 for count in members.values())

@@ -4,20 +4,22 @@ import contextlib
 import os
 import threading
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from stagewatch.diagnosis.evidence import Process, Thread
 
-from .frames import tidy
+from .frames import without_probe
 from .processes import describe_process, is_python, process_state, thread_is_running, usage
 from .stacks import Dump, NoStacks, faulthandler_dump, py_spy_dump
 
 SAMPLES = 3
 SAMPLE_INTERVAL = 0.35
-DUMP_SECONDS = 4.0
+DUMP_SECONDS = 8.0
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Subject:
     dumps: Path | None = None
     """Where its faulthandler writes. A rank shares the file, and the lock, with its children."""
     dumps_lock: threading.Lock = field(default_factory=threading.Lock)
+    turn: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
+    """Held while py-spy runs, so that hundreds of children do not start as many at once."""
     threads: dict[int, tuple[int, str | None]] = field(default_factory=dict)
     """The kernel's id and the name, by Python's identifier."""
 
@@ -43,7 +47,8 @@ def sample(subject: Subject, deadline: float, include_locals: bool) -> Process:
         if left <= 0 or not is_python(process):
             continue
         try:
-            dump = py_spy_dump(process.pid, min(left, DUMP_SECONDS), locals_=include_locals)
+            with subject.turn:
+                dump = _spy_on(process, min(left, DUMP_SECONDS) / 2, include_locals)
         except NoStacks as failure:
             dump = _fall_back(subject)
             error = f"{failure}; faulthandler gave the stacks" if dump else str(failure)
@@ -54,6 +59,17 @@ def sample(subject: Subject, deadline: float, include_locals: bool) -> Process:
     if error and "faulthandler" in error:
         described.io_bytes = None  # Writing the stacks was most of it.
     return described
+
+
+def _spy_on(process: psutil.Process, timeout: float, include_locals: bool) -> Dump:
+    """Read a process without pausing it, unless its frames change too fast for that."""
+    dump = partial(py_spy_dump, process.pid, timeout, locals_=include_locals)
+    try:
+        return dump("--nonblocking")
+    except NoStacks:
+        if process_state(process) not in ("running", "sleeping"):
+            raise
+        return dump()
 
 
 def _fall_back(subject: Subject) -> Dump:
@@ -72,7 +88,7 @@ def threads_of(dump: Dump, subject: Subject) -> list[Thread]:
             thread.id, name = subject.threads[ident]
             thread.name = thread.name or name
         _make_paths_absolute(thread, subject.process)
-        thread.frames = tidy(thread.frames)
+        thread.frames = without_probe(thread.frames)
         if any(not frame.native for frame in thread.frames):
             threads.append(thread)
     # Both tools list the oldest thread last. After a fork it still carries the parent's id.
@@ -89,5 +105,4 @@ def _make_paths_absolute(thread: Thread, process: psutil.Process) -> None:
     for frame in thread.frames:
         if not (frame.native or frame.file.startswith(("/", "<"))):
             with contextlib.suppress(psutil.Error):
-                if os.path.exists(path := os.path.join(process.cwd(), frame.file)):
-                    frame.file = os.path.normpath(path)
+                frame.file = os.path.normpath(os.path.join(process.cwd(), frame.file))

@@ -27,13 +27,11 @@ class NoStacks(Exception):
     pass
 
 
-def py_spy_dump(pid: int, timeout: float, *, native: bool = False, locals_: bool = False) -> Dump:
-    """Only a native dump pauses the process."""
+def py_spy_dump(pid: int, timeout: float, *flags: str, locals_: bool = False) -> Dump:
     py_spy = find_py_spy()
     if py_spy is None:
         raise NoStacks("py-spy is not installed")
-    command = [py_spy, "dump", "--json", "--pid", str(pid)]
-    command += ["--native" if native else "--nonblocking", *["--locals"] * locals_]
+    command = [py_spy, "dump", "--json", "--pid", str(pid), *flags, *["--locals"] * locals_]
     try:
         result = subprocess.run(
             command,

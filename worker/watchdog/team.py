@@ -126,6 +126,9 @@ class Team:
     def in_attempt(self) -> list[Member]:
         return [peer for peer in self.peers() if peer.attempt == self.me.attempt]
 
+    def peer_has(self, outcome: Outcome) -> bool:
+        return any(peer.outcome == outcome for peer in self.in_attempt())
+
     def is_gone(self, peer: Member) -> bool:
         changed = self._sightings[peer.name].changed or 0.0
         allowed = LOST_SECONDS + 2 * len(self._sightings) / READS_PER_SECOND
@@ -181,8 +184,9 @@ class Team:
             self._sightings[member.name] = _Sighting(member, now if self._size > 1 else None)
         elif before.member.beat != member.beat:
             self._sightings[member.name] = _Sighting(member, now)
-        if member.ranks_in("running", "waiting") & self.me.ranks_in("running", "waiting"):
-            self._strangers.add(member.name)  # The same rank twice: another job after all.
+            shared = member.ranks_in("running", "waiting") & self.me.ranks_in("running", "waiting")
+            if shared and member.attempt == self.me.attempt:
+                self._strangers.add(member.name)  # The same rank twice: another job after all.
 
 
 def last_known(peer: Member) -> NodeEvidence:

@@ -1,0 +1,66 @@
+"""What the ring's writer leaves for its reader."""
+
+import os
+
+import pytest
+
+from stagewatch.worker.probe import layout
+from stagewatch.worker.probe.ring import Ring
+from stagewatch.worker.watchdog.probed import Probed
+
+ANY = -1
+
+
+@pytest.fixture
+def ring(tmp_path):
+    return Ring(str(tmp_path / f"{os.getpid()}.ring"), 3, 8)
+
+
+@pytest.fixture
+def reader(ring, tmp_path):
+    return Probed(tmp_path / f"{os.getpid()}.ring")
+
+
+def begin(ring, group=0, op=ANY, peer=ANY, tag=0, thread=None, numel=4):
+    channel = (group, op, peer, tag)
+    return ring.begin(channel, 0, peer, (numel, numel, 0), 0, thread or os.getpid(), 0)
+
+
+def test_calls_that_matter_survive_any_number_of_later_ones(ring, reader):
+    ring.finish(begin(ring, group=1))
+    early_receive = begin(ring, op=1, peer=2, tag=7)
+    ring.release(early_receive)
+    begin(ring, group=2, thread=1)
+    for tag in range(1, 2 * layout.RING_SLOTS):
+        ring.finish(begin(ring, op=2, peer=1, tag=tag))
+
+    oldest = [(record.number, record.state) for record in reader.records()[:3]]
+    assert oldest == [(0, layout.DONE), (1, layout.ISSUED), (2, layout.BLOCKED)]
+    assert len(reader.records()) == layout.RING_SLOTS + 3
+    ring.finish(early_receive)
+    assert reader.records()[1].state == layout.DONE
+
+
+def test_finishing_an_overwritten_call_changes_no_other(ring, reader):
+    forgotten = begin(ring)
+    ring.release(forgotten)
+    for _ in range(layout.RING_SLOTS):
+        ring.release(begin(ring))
+    ring.finish(forgotten)
+    assert {record.state for record in reader.records()} == {layout.ISSUED}
+
+
+def test_small_calls_of_other_threads_are_only_chatter(ring):
+    start = ring.get("progress")
+    ring.finish(begin(ring, thread=1))
+    assert ring.get("progress") == start < ring.get("chatter")
+    ring.finish(begin(ring, thread=1, numel=10**6))
+    assert ring.get("progress") > start
+
+
+def test_the_latest_output_is_kept(ring, reader):
+    assert reader.output() == []
+    for step in range(5000):
+        ring.add_output(f"step {step} é\n")
+    ring.add_output("\r10%\r20%")
+    assert reader.output()[-3:] == ["step 4998 é", "step 4999 é", "20%"]

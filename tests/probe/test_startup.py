@@ -1,0 +1,123 @@
+"""How the probe enters a Python that knows nothing of Stagewatch."""
+
+import ast
+import json
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from stagewatch.protocol.job import Metrics
+from stagewatch.worker.watchdog.node import NodeWatch
+from tests.watchdog.harness import as_rank, job_environment, write_script
+
+
+@pytest.fixture
+def node(tmp_path):
+    return NodeWatch(tmp_path / "watch", host="here")
+
+
+@pytest.fixture
+def run(node, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+
+    def run_as_rank(script, **env):
+        result = subprocess.run(
+            [tmp_path / "bare/bin/python", write_script(tmp_path / "job", script)],
+            env=node.environment(job_environment(tmp_path, **as_rank(2, 4), **env)),
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return run_as_rank
+
+
+def test_all_that_enters_a_job_is_python_3_9(node, tmp_path):
+    modules = list((tmp_path / "watch").rglob("*.py"))
+    assert len(modules) > 10
+    for module in modules:
+        ast.parse(module.read_text(), feature_version=(3, 9))
+
+
+def test_a_script_logs_and_names_phases_without_the_package(node, run, tmp_path):
+    script = """
+        import os, stagewatch
+        stagewatch.log(step=7, loss=2.5, spike=float("inf"), note="text")
+        with stagewatch.phase("eval", patience=1800):
+            with stagewatch.phase("decode", patience=1):
+                stagewatch.log(bleu=30)
+            os._exit(0)
+    """
+    result = run(script, STAGEWATCH_JOB_DIR=str(tmp_path))
+    assert "skips note" in result.stderr
+    lines = (tmp_path / "records/rank-2.jsonl").read_text().splitlines()
+    assert [(m.step, m.values) for m in map(Metrics.model_validate_json, lines)] == [
+        (7, {"loss": 2.5, "spike": float("inf")}),
+        (8, {"bleu": 30}),
+    ]
+    (pulse,) = node.pulse()
+    assert (pulse.rank, pulse.step, pulse.phase, pulse.state) == (2, 8, "eval", "exited")
+
+
+def test_outside_stagewatch_a_script_is_left_alone(tmp_path):
+    script = """
+        import stagewatch
+        with stagewatch.phase("eval", patience=5):
+            stagewatch.log(step=1, loss=object())
+    """
+    command = [sys.executable, "-W", "error", write_script(tmp_path, script)]
+    subprocess.run(command, cwd=tmp_path, env=job_environment(tmp_path), check=True)
+    assert [file.name for file in tmp_path.iterdir()] == ["job.py"]
+
+
+def test_an_existing_sitecustomize_still_runs(node, run, tmp_path):
+    write_script(tmp_path / "site", "print('ran'); GREETING = 'hello'", "sitecustomize.py")
+    script = "import sitecustomize; print(sitecustomize.GREETING)"
+    assert run(script, PYTHONPATH=str(tmp_path / "site")).stdout == "ran\nhello\n"
+    assert len(node.pulse()) == 1
+
+
+def test_children_of_a_rank_are_no_ranks(node, run):
+    script = """
+        import json, os, subprocess, sys, threading, stagewatch
+        stagewatch.log(step=1)
+        subprocess.run([sys.executable, "-c", "import stagewatch; stagewatch.log(step=8)"])
+        if os.fork() == 0:
+            stagewatch.log(step=9)
+            sys.exit()
+        os.wait()
+        print(json.dumps([os.getpid(), threading.active_count()]))
+    """
+    pid, threads = json.loads(run(script).stdout)
+    assert [(pulse.pid, pulse.step) for pulse in node.pulse()] == [(pid, 1)]
+    assert (len(node.roster.probed), threads) == (1, 1)
+
+
+def test_a_new_launch_replaces_the_old_ranks(node, run):
+    run("import stagewatch; stagewatch.log(step=5)")
+    assert node.pulse()[0].step == 5
+    run("import stagewatch; stagewatch.log(step=1)")
+    assert [pulse.step for pulse in node.pulse()] == [1]
+
+
+def test_an_unknown_torch_turns_the_probe_off_and_the_job_goes_on(node, run, tmp_path):
+    c10d = """
+        def init_process_group(backend): return "joined"
+        def is_initialized(): return False
+        def get_rank(): return 2
+        def get_world_size(): return 4
+    """
+    write_script(tmp_path / "job/torch", "__version__ = '9.0'", "__init__.py")
+    write_script(tmp_path / "job/torch/distributed", c10d, "distributed_c10d.py")
+    write_script(
+        tmp_path / "job/torch/distributed", "from .distributed_c10d import *", "__init__.py"
+    )
+    result = run("import torch.distributed as dist; print(dist.init_process_group('gloo'))")
+    assert result.stdout == "joined\n"
+    assert "does not understand torch 9.0" in result.stderr
+    assert node.capture().ranks[0].calls is None
+    assert [notice.kind for notice in node.warnings()] == ["probe_off"]
+    assert node.warnings() == []

@@ -1,0 +1,119 @@
+"""Two ranks communicate in every way that torch offers, and print what they computed."""
+
+import datetime
+import os
+import sys
+import threading
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+
+
+def plain():
+    tensor = torch.ones(6) + rank
+    dist.all_reduce(tensor)
+    dist.broadcast(tensor, 1)
+    dist.all_gather(list(torch.ones(2, 6)), tensor)
+    dist.gather(tensor, list(torch.ones(2, 6)) if rank == 0 else None)
+    dist.scatter(tensor, list(torch.ones(2, 6)) if rank == 0 else None)
+    dist.all_to_all_single(torch.ones(6), tensor)
+    dist.reduce(tensor.long(), 0)
+    dist.all_reduce(tensor.to_sparse())
+    dist.monitored_barrier()
+    dist.barrier()
+    return tensor
+
+
+def transfers():
+    group = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=240))
+    tensor = torch.ones(3, dtype=torch.int64) + rank
+    for source in (0, None):
+        if rank == 0:
+            dist.send(tensor, 1, group, tag=5)
+        else:
+            dist.recv(tensor, source, group, tag=5)
+    ends = [(dist.isend, tensor), (dist.irecv, tensor.clone())]
+    for work in dist.batch_isend_irecv([dist.P2POp(*end, 1 - rank, group) for end in ends]):
+        work.wait()
+    return tensor
+
+
+def unawaited():
+    tensor = torch.ones(5)
+    thread = threading.Thread(target=dist.all_reduce, args=[tensor], kwargs={"async_op": True})
+    thread.start()
+    thread.join()
+    dist.barrier()
+    return tensor
+
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        loss = model(torch.ones(2, 8) * (rank + 1)).square().mean()
+        loss.backward()
+        optimizer.step()
+    return loss
+
+
+def ddp():
+    return train(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8)))
+
+
+def fsdp():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return train(fully_shard(torch.nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,))))
+
+
+def dtensor():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    return DTensor.from_local(
+        torch.rand(4), init_device_mesh("cpu", (2,)), [Shard(0)]
+    ).full_tensor()
+
+
+def compiled():
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def whole(tensor):
+        return functional.all_reduce(tensor.sin(), "sum", dist.group.WORLD).cos()
+
+    @torch.compile(backend="aot_eager")
+    def broken_up(tensor):
+        tensor = tensor.sin()
+        dist.all_reduce(tensor, async_op=True).wait()
+        return tensor.cos()
+
+    return broken_up(whole(torch.rand(7)))
+
+
+def zero_three():
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = torch.nn.Linear(8, 8)
+    zero = {"stage": 3, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero}
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    for _ in range(3):
+        loss = engine(torch.ones(2, 8) * (rank + 1)).square().mean()
+        engine.backward(loss)
+        engine.step()
+    return loss
+
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+for name in sys.argv[1:]:
+    result = globals()[name]().tolist()
+    os.write(1, f"result {rank} {name} {result}\n".encode())
+dist.barrier()
+os.write(1, b"finished\n")
+sys.stdin.read()
+dist.destroy_process_group()

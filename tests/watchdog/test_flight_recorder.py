@@ -1,0 +1,43 @@
+import json
+
+from stagewatch.worker.probe.layout import BATCHED, ON_DEVICE, Record
+from stagewatch.worker.watchdog.flight_recorder import FlightRecorder
+
+
+def entry(created, name, state="scheduled", retired=False, group="0"):
+    return {
+        "process_group": [group, "default_pg"],
+        "time_created_ns": created,
+        "profiling_name": name,
+        "state": state,
+        "retired": retired,
+    }
+
+
+def completion(entries, *calls):
+    blank = Record(*[0] * len(Record._fields))
+    records = [
+        blank._replace(number=number, entered_wall_ns=entered, flags=ON_DEVICE | flags)
+        for number, (entered, flags) in enumerate(calls)
+    ]
+    return FlightRecorder([json.dumps({"entries": entries}), "{}"]).completion("0", records)
+
+
+def test_calls_take_the_state_of_the_entries_that_they_made():
+    entries = [
+        entry(21, "gloo:all_reduce", retired=True),
+        entry(31, "nccl:all_reduce", "completed"),
+        entry(35, "nccl:all_reduce", group="1"),
+        entry(41, "nccl:send 0->1", "started"),
+    ]
+    calls = [(entered, 0) for entered in (10, 20, 30, 40, 50)]
+    assert completion(entries, *calls) == {1: True, 2: True, 3: False}
+
+
+def test_a_batch_completes_as_one_and_leaves_an_earlier_receive_open():
+    entries = [entry(11, "nccl:recv 0<-3")]
+    for start, state in ((20, "completed"), (40, "scheduled")):
+        entries += [entry(start + 1, "nccl:send 0->1"), entry(start + 11, "nccl:recv 0<-1")]
+        entries.append(entry(start + 12, "nccl:coalesced", state))
+    calls = [(10, 0), *((entered, BATCHED) for entered in (20, 30, 40, 50))]
+    assert completion(entries, *calls) == {0: False, 1: True, 2: True, 3: False, 4: False}

@@ -1,0 +1,117 @@
+"""Several `watch` processes that share a report folder."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import pytest
+
+from stagewatch.worker.watchdog.team import rendezvous_job, slurm_job
+from tests.support.waiting import free_port
+from tests.watchdog.harness import HANGS, Watch, as_rank, culprits, write_script
+
+STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+PRELUDE = """
+    import os, signal, sys, time, stagewatch
+    rank, attempt = int(os.environ["RANK"]), int(os.environ["STAGEWATCH_ATTEMPT"])
+    stagewatch.log(step=1)
+    print("attempt", attempt, flush=True)
+"""
+
+
+@contextlib.contextmanager
+def two_nodes(tmp_path, commands, *options, envs=({}, {})):
+    shared = tmp_path / "reports"
+    with (
+        Watch(tmp_path / "a", commands[0], *options, reports=shared, env=envs[0]) as first,
+        Watch(tmp_path / "b", commands[1], *options, reports=shared, env=envs[1]) as second,
+    ):
+        yield first, second
+
+
+def in_slurm_step(tmp_path, script, *options):
+    command = [sys.executable, write_script(tmp_path, PRELUDE + script)]
+    envs = [{**STEP, **as_rank(rank, 2)} for rank in range(2)]
+    return two_nodes(tmp_path, [command] * 2, *options, envs=envs)
+
+
+def test_a_hang_gives_one_report_and_all_nodes_start_again(tmp_path):
+    script = """
+    if attempt == 1:
+        os.kill(os.getpid(), signal.SIGSTOP) if rank == 1 else time.sleep(600)
+    """
+    with in_slurm_step(tmp_path, script, "--kill-after", "1", "--restarts", "1") as nodes:
+        assert [node.wait() for node in nodes] == [0, 0]
+    (report,) = nodes[0].reports()
+    assert (report["cause"], culprits(report)) == ("rank_frozen", [1])
+    assert {rank for group in report["stacks"] for rank in group["ranks"]} == {0, 1}
+    assert [node.stdout for node in nodes] == ["attempt 1\nattempt 2\n"] * 2
+
+
+def test_a_node_that_succeeded_starts_again_with_one_that_failed(tmp_path):
+    with in_slurm_step(tmp_path, "\n    sys.exit(3 * rank)", "--restarts", "1") as nodes:
+        assert [node.wait() for node in nodes] == [0, 3]
+    assert [node.stdout for node in nodes] == ["attempt 1\nattempt 2\n"] * 2
+
+
+@pytest.mark.slow
+def test_a_failure_ends_the_other_nodes_for_the_restart(tmp_path):
+    script = """
+    if attempt == 1:
+        sys.exit(3) if rank == 0 else time.sleep(600)
+    """
+    with in_slurm_step(tmp_path, script, "--restarts", "1") as nodes:
+        assert [node.wait() for node in nodes] == [0, 0]
+    assert "failed on another node" in nodes[1].stderr
+
+
+@pytest.mark.slow
+def test_a_lost_node_is_named_by_the_one_that_is_left(tmp_path):
+    with in_slurm_step(tmp_path, "\n    time.sleep(600)") as (first, second):
+        second.wait_until(second.reports, "a report of both nodes")
+        os.kill(first.process.pid, signal.SIGKILL)
+        second.wait_until(lambda: second.reports()[-1]["cause"] == "node_lost", "node_lost")
+        assert culprits(second.reports()[-1]) == [0]
+
+
+def across_torchruns(tmp_path, job):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return two_nodes(tmp_path, [[*launcher, f"--node-rank={n}", job] for n in range(2)])
+
+
+@pytest.mark.slow
+def test_two_torchruns_find_each_other_without_slurm(tmp_path):
+    with across_torchruns(tmp_path, HANGS / "pipeline_extra_microbatch.py") as nodes:
+        assert [node.wait() for node in nodes] == [124, 124]
+    (report,) = [report for report in nodes[0].reports() if report["status"] != "recovered"]
+    assert (report["confidence"], culprits(report)) == ("proven", [2, 3])
+    assert sorted(victim["rank"] for victim in report["victims"]) == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_silent_disagreement_between_nodes_is_told(tmp_path):
+    job = write_script(tmp_path, (HANGS / "healthy_stale_length.py").read_text())
+    with across_torchruns(tmp_path, job) as nodes:
+        assert [node.wait() for node in nodes] == [0, 0]
+    assert "rank 2 expected 32 × float32" in nodes[0].stderr + nodes[1].stderr
+
+
+def test_only_a_step_of_several_tasks_is_a_team():
+    assert slurm_job(STEP) == ("slurm-7-0-0", 2)
+    assert slurm_job({**STEP, "SLURM_RESTART_COUNT": "1"}) == ("slurm-7-1-0", 2)
+    assert slurm_job({**STEP, "SLURM_STEP_NUM_TASKS": "1"}) is None
+    assert slurm_job({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2"}) is None
+
+
+def test_only_a_job_with_ranks_elsewhere_is_a_team():
+    launch = {"MASTER_ADDR": "a", "MASTER_PORT": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
+    launch |= {"LOCAL_SIZE": None, "TORCHELASTIC_RUN_ID": None}
+    assert rendezvous_job(launch, False) not in (
+        None,
+        rendezvous_job(launch | {"MASTER_ADDR": "b"}, False),
+    )
+    assert rendezvous_job(launch | {"LOCAL_WORLD_SIZE": "8"}, False) is None
+    assert rendezvous_job(launch | {"LOCAL_WORLD_SIZE": None}, False) is None
+    assert rendezvous_job(launch | {"LOCAL_WORLD_SIZE": None}, True)

@@ -1,0 +1,171 @@
+"""`stagewatch watch` around jobs that need no torch."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from stagewatch.diagnosis.evidence import Bundle
+from tests.support.waiting import alive, wait_for
+from tests.watchdog.harness import WATCH, Watch, as_rank, culprits, job_environment, write_script
+
+FREEZES = """
+    import os, signal, stagewatch
+    stagewatch.log(step=1)
+    print("attempt", os.environ["STAGEWATCH_ATTEMPT"], os.getpid(), flush=True)
+    if os.environ["STAGEWATCH_ATTEMPT"] == "1":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    stagewatch.log(step=2)
+"""
+COUNTS_SIGNALS = """
+    import os, signal, sys
+    numbers = {signal.SIGINT, signal.SIGUSR1, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    print("ready", os.isatty(0), os.isatty(1), flush=True)
+    while (number := signal.sigwait(numbers)) != signal.SIGTERM:
+        print("got", number.name, flush=True)
+    sys.exit(9)
+"""
+
+
+def python(folder, text):
+    return [sys.executable, str(write_script(folder, text))]
+
+
+def test_streams_and_status_pass_through(tmp_path):
+    command = ["sh", "-c", "cat; echo warning >&2; exit 7"]
+    result = subprocess.run(
+        [*WATCH, "--report-dir", tmp_path, "--", *command], input=b"\xff\0raw", capture_output=True
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (7, b"\xff\0raw", b"warning\n")
+
+
+def test_signals_arrive_once_and_an_ending_one_forbids_restarts(tmp_path):
+    with Watch(tmp_path, python(tmp_path, COUNTS_SIGNALS), "--restarts", "2") as watch:
+        watch.wait_until(lambda: "ready" in watch.stdout, "the job")
+        os.killpg(watch.process.pid, signal.SIGUSR1)
+        watch.wait_until(lambda: "got" in watch.stdout, "the signal")
+        watch.process.terminate()
+        assert watch.wait() == 9
+        assert watch.stdout == "ready False False\ngot SIGUSR1\n"
+
+
+def test_a_terminal_stays_one_and_ctrl_c_arrives_once(tmp_path):
+    terminal, device = pty.openpty()
+    command = ["setsid", "--ctty", *WATCH, "--report-dir", tmp_path, "--"]
+    process = subprocess.Popen(
+        [*command, *python(tmp_path, COUNTS_SIGNALS)], stdin=device, stdout=device, stderr=device
+    )
+    seen = bytearray()
+
+    def read_until(text):
+        while text not in seen:
+            seen.extend(os.read(terminal, 4096))
+
+    try:
+        read_until(b"ready True True")
+        os.write(terminal, b"\x03")
+        read_until(b"got SIGINT")
+        process.send_signal(signal.SIGUSR1)
+        read_until(b"got SIGUSR1")
+        assert seen.count(b"got SIGINT") == 1
+        process.terminate()
+        assert process.wait(60) == 9
+    finally:
+        process.kill()
+        os.close(terminal)
+        os.close(device)
+
+
+def test_the_whole_job_dies_with_a_killed_watch(tmp_path):
+    script = """
+        import os, signal, subprocess, time
+        orphan = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)
+        bare = subprocess.Popen(["sleep", "600"], env={}, start_new_session=True)
+        folder = os.environ["STAGEWATCH_PROBE_DIR"]
+        print(folder, os.getpid(), int(orphan), bare.pid, flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    in_own_session = ["setsid", "--fork", "--wait", *python(tmp_path, script)]
+    with Watch(tmp_path, in_own_session) as watch:
+        folder, *pids = watch.wait_until(lambda: watch.stdout.split(), "the job")
+        assert all(alive(int(pid)) for pid in pids)
+        os.killpg(watch.process.pid, signal.SIGKILL)
+        wait_for(lambda: not any(alive(int(pid)) for pid in pids), "the job's end")
+        wait_for(lambda: not os.path.exists(folder), "the probe's folder to go")
+
+
+def test_what_a_successful_job_leaves_running_is_spared(tmp_path):
+    with Watch(tmp_path, ["sh", "-c", "sleep 600 & echo $!"]) as watch:
+        assert watch.wait() == 0
+    daemon = psutil.Process(int(watch.stdout))
+    assert alive(daemon.pid)
+    daemon.kill()
+
+
+def test_a_hung_job_is_reported_ended_and_restarted(tmp_path):
+    reports = tmp_path / "it's $(here)"
+    options = ["--kill-after", "1s", "--restarts", "1", "--on-report", "echo >> told"]
+    command = python(tmp_path, FREEZES)
+    with Watch(tmp_path, command, *options, reports=reports, env=as_rank(0)) as watch:
+        assert watch.wait() == 0
+    (report,) = watch.reports()
+    assert (report["status"], report["cause"], culprits(report)) == (
+        "confirmed",
+        "rank_frozen",
+        [0],
+    )
+    assert "job.py:6" in report["culprits"][0]["location"]
+    assert report["logs"]["0"][-1].startswith("attempt 1")
+    assert not alive(report["culprits"][0]["pid"])
+    assert "attempt 2" in watch.stdout
+
+    (path,) = reports.glob("*.json")
+    assert set((tmp_path / "told").read_text().splitlines()) == {str(path)}
+    assert {file.name for file in reports.iterdir()} == {path.name, f"{path.stem}.html", "evidence"}
+    assert Bundle.model_validate_json((reports / "evidence" / path.name).read_bytes()).captures
+
+
+def test_report_only_never_ends_a_job(tmp_path):
+    options = ["--report-only", "--kill-after", "1"]
+    with Watch(tmp_path, python(tmp_path, FREEZES), *options, env=as_rank(0)) as watch:
+        os.kill(watch.wait_for_report("confirmed")["culprits"][0]["pid"], signal.SIGCONT)
+        assert watch.wait() == 0
+        assert [report["status"] for report in watch.reports()] == ["recovered"]
+
+
+def test_a_failing_job_is_restarted_only_so_often(tmp_path):
+    command = python(tmp_path, "print('started'); raise ValueError('bad \\x1b[2J[red]')")
+    with Watch(tmp_path, command, "--restarts", "2", env=as_rank(0)) as watch:
+        assert watch.wait() == 1
+    assert watch.stdout.count("started") == 3
+    assert "stagewatch: rank 0 failed first: ValueError: bad \\x1b[2J[red]" in watch.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--", "no-such-launcher"], "cannot run no-such-launcher"),
+        (["--kill-after", "nan", "--", "true"], "no length of time"),
+        (["--report-dir", "/dev/null/reports", "--", "true"], "choose another --report-dir"),
+    ],
+)
+def test_bad_arguments_are_refused(tmp_path, words, message):
+    environment = job_environment(tmp_path, STAGEWATCH_HOME=str(tmp_path))
+    result = subprocess.run([*WATCH, *words], capture_output=True, text=True, env=environment)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_report_folder_that_goes_away_does_not_save_a_hung_job(tmp_path):
+    script = "\n    open('reports/evidence', 'w').close()" + FREEZES
+    with Watch(tmp_path, python(tmp_path, script), "--kill-after", "1", env=as_rank(0)) as watch:
+        assert watch.wait() == 124
+    assert "could not be saved" in watch.stderr
+    assert "job.py" in watch.stderr
+    assert watch.reports() == []
