@@ -8,6 +8,7 @@ from stagewatch.errors import StagewatchError
 from stagewatch.worker.engine.data.corpus import open_corpus
 from stagewatch.worker.engine.targets import trainer_of_file
 from tests.engine.data.corpora import PROSE, write_counting
+from tests.support.cluster import Cluster, variables
 
 SPEC = """
 trainer:
@@ -95,3 +96,29 @@ def test_mistakes_get_a_plain_error(cli, tmp_path, words, message):
     with pytest.raises(StagewatchError, match=message):
         cli(*words)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_run_on_the_server_is_listed_and_exported_by_name(cli, tmp_path, monkeypatch):
+    with Cluster(tmp_path) as cluster:
+        for name, value in variables(url=cluster.url, token=cluster.token).items():
+            monkeypatch.setenv(name, value)
+        cluster.start_worker()
+        client = cluster.client
+        run = client.wait(client.submit("run.yaml", {"name": "a", "trainer.checkpoint.every": 4}))
+        assert run.state == "succeeded", run.reason
+        for step in ("2", "7"):
+            assert cli("samples", "a", step) == cli("samples", "run.yaml", step)
+
+        assert "step-00000008" in cli("export", "a", "eighth", "--step", "8")
+        assert "step-00000010" in cli("export", "a", "newest")
+        assert (tmp_path / "newest" / "config.json").is_file()
+        with pytest.raises(StagewatchError, match="no checkpoint of step 5, only of 4, 8, 10"):
+            cli("export", "a", "fifth", "--step", "5")
+
+        # Steps 1 to 4 read 12 samples, whatever the batch of the run that goes on from there.
+        clone = client.clone(run, {"trainer.batch": {"global": 6, "rampup": None}}, step=4)
+        client.cancel(clone)
+        assert json.loads(cli("samples", clone.id, "6", "--json"))["skip"] == [18, 24]
+        with pytest.raises(StagewatchError, match="ask that run for earlier steps"):
+            cli("samples", clone.id, "4")

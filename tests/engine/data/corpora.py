@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from stagewatch.config.spec import TrainerSpec
+from stagewatch.worker.engine.data.tokens import MappedTokens
 
 PROSE = "".join(
     f"Line {number}: the naïve café sells {number * 7 % 13} crêpes.\n\n" for number in range(300)
@@ -61,4 +62,5 @@ def write_tokenizer(folder, end="<|stop|>"):
 
 
 def all_tokens(corpus):
-    return corpus.sources[0].tokens.map().tolist()
+    tokens = corpus.sources[0].tokens
+    return MappedTokens(tokens).read(0, tokens.count).tolist()

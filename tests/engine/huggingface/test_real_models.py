@@ -8,6 +8,7 @@ import transformers
 
 from stagewatch.worker.engine.data.corpus import open_corpus
 from stagewatch.worker.engine.targets import trainer_of_file
+from tests.engine.data.corpora import all_tokens
 from tests.engine.huggingface.models import load, loss_of
 from tests.support.cluster import Cluster
 
@@ -63,5 +64,5 @@ def test_the_loss_is_transformers_own_before_and_after_a_step(cluster, tmp_path,
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     whole = tokenizer.encode(TEXT, add_special_tokens=False, verbose=False)
-    assert corpus.sources[0].tokens.map().tolist() == [*whole, tokenizer.eos_token_id]
+    assert all_tokens(corpus) == [*whole, tokenizer.eos_token_id]
     cluster.client.delete(run)

@@ -16,7 +16,7 @@ from ...probe import marks
 from .cache import OnProgress
 from .order import Blend, shuffled
 from .sources import Source, open_sources
-from .tokens import TokenFile
+from .tokens import MappedTokens
 
 _OPEN_FILES = 256
 """Each mapping holds a file descriptor, and a blend may have thousands of sources."""
@@ -36,7 +36,8 @@ class Sample(NamedTuple):
 
 class Corpus:
     def __init__(self, sources: list[Source], trainer: TrainerSpec) -> None:
-        assert trainer.model.seq_len and trainer.model.vocab_size, "the spec must be complete"
+        assert trainer.model.seq_len, "the spec must be complete"
+        assert trainer.model.vocab_size, "the spec must be complete"
         self.sources = sources
         self._width = trainer.model.seq_len + 1
         self._vocab_size = trainer.model.vocab_size
@@ -46,7 +47,7 @@ class Corpus:
         self._validating = [source for source in sources if source.validation]
         self._validation = Blend([source.weight for source in self._validating])
         self.validation_size = sum(len(source.validation) for source in self._validating)
-        self._map = lru_cache(_OPEN_FILES)(TokenFile.map)
+        self._map = lru_cache(_OPEN_FILES)(MappedTokens)
 
     def train(self, first: int, count: int) -> NDArray[np.int64]:
         """The `count` samples after the run's `first`, as rows of seq_len + 1 tokens."""
@@ -72,7 +73,7 @@ class Corpus:
         return np.array(rows, np.int64).reshape(-1, self._width)
 
     def _read(self, source: Source, start: int) -> NDArray[np.int64]:
-        row = np.array(self._map(source.tokens)[start : start + self._width], np.int64)
+        row = self._map(source.tokens).read(start, self._width)
         outside = np.flatnonzero((row < 0) | (row >= self._vocab_size))
         if outside.size:
             raise StagewatchError(

@@ -1,5 +1,6 @@
 """Megatron's indexed data sets: PREFIX.bin holds the tokens, PREFIX.idx where documents start."""
 
+import os
 import struct
 from pathlib import Path
 
@@ -39,7 +40,8 @@ def open_pair(tokens: Path, index: Path, split: tuple[float, float, float]) -> T
     lengths = np.memmap(index, "<i4", "r", _HEADER.size, (sequences,))
     starts = np.memmap(index, "<i8", "r", _HEADER.size + lengths.nbytes, (sequences,))
     expected = int(starts[-1]) + int(lengths[-1]) * dtype.itemsize
-    size = tokens.stat().st_size
+    with tokens.open("rb") as file:  # Opened, so that a lack of permission shows now.
+        size = file.seek(0, os.SEEK_END)
     if size != expected:
         raise StagewatchError(
             f"{tokens} has {size:,} bytes, but {index.name} describes {expected:,}; one of them is "

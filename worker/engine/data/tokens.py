@@ -1,5 +1,6 @@
 """A flat file of token ids, which is what every kind of source comes down to."""
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,22 @@ class TokenFile:
     document_cuts: tuple[int, int] | None = None
     """Where the validation and the test split start, if the file has an index of documents."""
 
-    def map(self) -> NDArray[Any]:
-        return np.memmap(self.path, dtype=self.dtype, mode="r", shape=(self.count,))
+
+class MappedTokens:
+    """Fetches just the pages that are read. Left alone, the kernel reads far around each fault."""
+
+    def __init__(self, tokens: TokenFile) -> None:
+        self._dtype = tokens.dtype
+        with tokens.path.open("rb") as file:
+            size = tokens.count * tokens.dtype.itemsize
+            self._mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        self._mapping.madvise(mmap.MADV_RANDOM)
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        first, end = start * self._dtype.itemsize, (start + count) * self._dtype.itemsize
+        page = first - first % mmap.PAGESIZE
+        self._mapping.madvise(mmap.MADV_WILLNEED, page, end - page)
+        return np.frombuffer(self._mapping, self._dtype, count, first).astype(np.int64)
 
 
 def split_points(count: int, split: tuple[float, float, float]) -> tuple[int, int]:

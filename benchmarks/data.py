@@ -1,0 +1,82 @@
+"""Time and memory of tokenizing, and of reading corpora up to a trillion tokens.
+
+Each case runs in a process of its own, so that its peak memory is its own.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from stagewatch.worker.engine.data.corpus import open_corpus
+from tests.engine.data.corpora import spec, write_index
+
+SEQ_LEN = 2048
+SAMPLES = 2000
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def tokenize(folder: Path, tokenizer: str, megabytes: int) -> str:
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in topics.values()).encode()
+    path = folder / "corpus.jsonl"
+    with path.open("wb") as file:
+        while file.tell() < megabytes * 10**6:
+            file.write(lines)
+    started = time.perf_counter()
+    open_corpus(spec(path, SEQ_LEN, 10**6, tokenizer=tokenizer), folder)
+    rate = path.stat().st_size / 1e6 / (time.perf_counter() - started)
+    return f"| {tokenizer} | {megabytes} | {rate:.1f} | {peak_megabytes():.0f} |"
+
+
+def read(folder: Path, tokens: int) -> str:
+    """The file is sparse, so this measures the order and the mapping, and no disk."""
+    documents = 10_000
+    length = tokens // documents
+    write_index(folder / "data", np.full(documents, length), np.arange(documents) * 2 * length)
+    with (folder / "data.bin").open("wb") as file:
+        file.truncate(2 * tokens)
+    started = time.perf_counter()
+    corpus = open_corpus(spec(folder / "data", SEQ_LEN), folder)
+    corpus.train(0, 1)
+    first = time.perf_counter() - started
+    memory = peak_megabytes()
+    started = time.perf_counter()
+    for consumed in range(SAMPLES):
+        corpus.train(consumed, 1)
+    rate = SAMPLES / (time.perf_counter() - started)
+    return f"| {tokens:.0e} | {first * 1000:.0f} | {memory:.0f} | {rate:,.0f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=5, help="of the smaller text")
+    parser.add_argument("--tokenizer", default="distilbert/distilgpt2")
+    options = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+
+        def measure(case, *arguments):
+            with tempfile.TemporaryDirectory() as folder:
+                print(pool.submit(case, Path(folder), *arguments).result(), flush=True)
+
+        print("| Tokenizer | JSON Lines, MB | MB/s | Peak memory, MB |\n|---|---|---|---|")
+        for tokenizer in ("bytes", options.tokenizer):
+            for megabytes in (options.megabytes, 10 * options.megabytes):
+                measure(tokenize, tokenizer, megabytes)
+        print("\n| Tokens | First sample, ms | Memory then, MB | Samples/s |\n|---|---|---|---|")
+        for tokens in (10**8, 10**10, 10**12):
+            measure(read, tokens)
+
+
+if __name__ == "__main__":
+    main()
