@@ -43,7 +43,7 @@ def _sign(cause: Cause, doing: str, library: str, source: str, system: str) -> S
 
 _PROMPT = _sign(
     "waiting_for_input",
-    "waiting at a debugger prompt",
+    "stopped in a debugger",
     r"(?:pdb|bdb|cmd|code)\.py:|(?:ipdb|IPython/terminal|debugpy|_pyrepl)/",
     "",
     "",
@@ -216,7 +216,7 @@ def _of_thread(samples: Sequence[Thread], process: Process) -> Activity:
             return Activity("slow_code", "computing", line)
         return Activity("busy_loop", "spinning on the CPU", line)
     if sign := sign or next((sign for sign in _SIGNS if _marked(sign, frames, system)), None):
-        if sign.doing == "sleeping" and line and _TAKES_LOCK.search(line.function.lower()):
+        if sign.doing == "sleeping" and line and _TAKES_LOCK.search(stack.bare_name(line).lower()):
             return Activity("lock_wait", "polling for a lock", line)
         return Activity(sign.cause, sign.doing, line)
     if process.state == "disk_sleep":

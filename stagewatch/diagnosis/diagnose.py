@@ -16,7 +16,7 @@ from .findings import Finding, deepest_first
 from .graph import WaitGraph
 from .holds import Hold, latest_calls
 from .job import Job, Rank, arrange
-from .phrases import sentence, who
+from .phrases import sentence, subject
 from .stacks import group_stacks
 
 MOST_NOTED_FINDINGS = 5
@@ -111,7 +111,8 @@ def _victims(bundle: Bundle, graph: WaitGraph, culprits: dict[Rank, Party]) -> l
 
 def _summary(first: Finding, blamed: list[Rank], victims: list[Party]) -> str:
     if others := [rank for rank in blamed if rank not in first.culprits]:
-        return f"{first.summary} {sentence(f'the notes have more, on {who(others)}')}"
+        also = subject(others, "holds", "hold")
+        return f"{first.summary} {sentence(f'{also} the job up too')}"
     if not victims or not blamed or first.mismatch or first.proof != "none":
         return first.summary
     numbers = [victim.rank for victim in victims if victim.rank is not None]

@@ -10,6 +10,11 @@ from .members import MAX_RANKS, Members
 BUNDLE_VERSION = 1
 
 
+def recent_calls(world_size: int) -> int:
+    """How many finished calls a rank's evidence keeps. A large job's must still fit in memory."""
+    return max(16, min(512, (1 << 18) // max(world_size, 1)))
+
+
 class Evidence(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 

@@ -45,15 +45,11 @@ _PASSIVE_LOOP = re.compile(
     r"|tensorboardX?/.*event_file_writer\.py:run$|(?:wandb|sentry_sdk|mlflow)/"
 )
 _IDLE_POOL = re.compile(r"concurrent/futures/thread\.py:(?:_worker|get_task)$")
-_THREAD_WAIT = re.compile(
-    r"threading\.py:(?:wait|join|acquire|_wait_for_tstate_lock|_shutdown)$"
-    r"|torch/autograd/\w+\.py:(?:_engine_run_backward|backward|grad)$"
-    r"|(?:selectors|asyncio/base_events)\.py:"
-)
+_THREAD_WAIT = re.compile(r"threading\.py:(?:wait|join|acquire|_wait_for_tstate_lock|_shutdown)$")
 _THREAD_JOIN = re.compile(
     r"threading\.py:(?:join|_shutdown)$|concurrent/futures/_base\.py:(?:result|wait|as_completed)$"
-    r"|torch/autograd/\w+\.py:(?:_engine_run_backward|backward|grad)$"
 )
+_BACKWARD = re.compile(r"torch/autograd/\w+\.py:(?:_engine_run_backward|backward|grad)$")
 
 
 @lru_cache(maxsize=4096)
@@ -77,10 +73,15 @@ def is_user(frame: Frame) -> bool:
     return not frame.native and library_path(frame.file) is None
 
 
+def bare_name(frame: Frame) -> str:
+    """Newer py-spy versions put the class or enclosing function before a function's name."""
+    return frame.function.rpartition(".")[2]
+
+
 def qualified(frame: Frame) -> str:
     """`LIBRARY_PATH:FUNCTION`, which the tables of known waits match. Empty for other code."""
     path = None if frame.native else library_path(frame.file)
-    return f"{path}:{frame.function}" if path else ""
+    return f"{path}:{bare_name(frame)}" if path else ""
 
 
 def python_frames(frames: Sequence[Frame]) -> list[Frame]:
@@ -118,7 +119,7 @@ def outline(frames: Sequence[Frame]) -> tuple[tuple[str, str, int | None], ...]:
 def communication(frames: Sequence[Frame]) -> str | None:
     """The torch.distributed function that the stack is inside."""
     inner = called_by_user(frames)
-    entered = [frame.function for frame in inner if _COMMUNICATION.match(qualified(frame))]
+    entered = [bare_name(frame) for frame in inner if _COMMUNICATION.match(qualified(frame))]
     if entered:
         return entered[-1]
     if (line := innermost(frames)) and _STORE_WAIT.search(line.source or ""):
@@ -138,15 +139,15 @@ def waits_for_device(frames: Sequence[Frame]) -> bool:
     return any(frame.native and _DEVICE_NATIVE.search(frame.function) for frame in frames)
 
 
-def waits_for_thread(frames: Sequence[Frame]) -> bool:
-    """Whether the stack sleeps on something that another thread of its process may provide."""
-    line = innermost(frames)
-    return line is not None and shows(_THREAD_WAIT, [line])
+def in_backward(frames: Sequence[Frame]) -> bool:
+    """Whether the stack waits for the autograd engine, which on a GPU has threads of its own."""
+    return shows(_BACKWARD, python_frames(frames)[:1])
 
 
 def joins_thread(frames: Sequence[Frame]) -> bool:
-    """Whether it waits for another thread to finish its work."""
-    return waits_for_thread(frames) and shows(_THREAD_JOIN, called_by_user(frames))
+    """Whether the stack waits for another thread to finish its work."""
+    asleep = shows(_THREAD_WAIT, python_frames(frames)[:1])
+    return (asleep and shows(_THREAD_JOIN, called_by_user(frames))) or in_backward(frames)
 
 
 def is_passive(thread: Thread) -> bool:

@@ -137,10 +137,10 @@ class WaitGraph:
             ends = (rank.number, call.peer) if call.op == "send" else (call.peer, rank.number)
             key = call.group, ends, call.tag, call.seq
         if key not in self._blocks:
-            self._blocks[key] = self.classify(rank, call)
+            self._blocks[key] = self._classify(rank, call)
         return self._blocks[key]
 
-    def classify(self, rank: Rank, call: Call) -> Block:
+    def _classify(self, rank: Rank, call: Call) -> Block:
         if is_p2p(call) and call.peer is None:
             return self._any_source_block(rank, call)
         meeting = meet(self.job, rank, call)

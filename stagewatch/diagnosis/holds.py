@@ -16,6 +16,7 @@ from .job import Rank
 # The probe does not see a wait on a future.
 _FUTURE_WAIT = re.compile(r"torch/futures/|torch/distributed/_functional_collectives\.py:wait")
 _WAIT_SOURCE = re.compile(r"\.(?:wait|is_completed)\(")
+PASSING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ def find_hold(rank: Rank) -> Hold:
         return Hold(latest_calls(rank))
     waiters = len({call.thread for call in host}) + bool(device.calls)
     return Hold(device.calls + host, waiters > 1, device.queued_since)
+
+
+def is_passing(call: Call) -> bool:
+    """Whether a call is so young that the capture only caught it on its way."""
+    return call.age is not None and call.age < PASSING_SECONDS
 
 
 def latest_calls(rank: Rank) -> list[Call]:
@@ -81,7 +87,11 @@ def _blocking_calls(rank: Rank) -> list[Call]:
         return blocked
     if not on_main and stack.joins_thread(rank.main.frames) and not rank.working_threads:
         return blocked
-    current = [c for c in latest_calls(rank) if c.state == "blocked" and not rank.on_main_thread(c)]
+    current = [
+        call
+        for call in latest_calls(rank)
+        if call.state == "blocked" and not rank.on_main_thread(call) and not is_passing(call)
+    ]
     if on_main or stack.joins_thread(rank.main.frames):
         return on_main + current
     return [call for call in current if _drives(rank, call.thread)]

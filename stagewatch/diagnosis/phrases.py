@@ -44,7 +44,9 @@ def at(line: Frame | None) -> str:
     """Such as ` at train.py:12`, or nothing."""
     if line is None:
         return ""
-    return f" at {PurePosixPath(line.file).name}" + (f":{line.line}" if line.line else "")
+    path = PurePosixPath(line.file)
+    file = stack.library_path(line.file) or (path.name if path.is_absolute() else line.file)
+    return f" at {file}" + (f":{line.line}" if line.line else "")
 
 
 def at_line(line: Frame | None) -> str:
@@ -93,6 +95,16 @@ def call_name(call: Call) -> str:
     peer = "any rank" if call.peer is None else f"rank {call.peer}"
     tag = f" with tag {call.tag}" if call.tag else ""
     return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}{tag}"
+
+
+def call_in_group(rank: Rank, call: Call) -> str:
+    """Like `call_name`, with a collective's group where the rank has several."""
+    if is_p2p(call) or len(rank.evidence.groups) < 2:
+        return call_name(call)
+    members = rank.members(call)
+    twins = sum(group.ranks == members for group in rank.evidence.groups.values())
+    group = f"group {call.group}" if twins != 1 else named("rank", members, limit=4)
+    return f"{call.op} over {group}"
 
 
 def size(call: Call) -> str:

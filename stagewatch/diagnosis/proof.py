@@ -13,7 +13,7 @@ from .graph import WaitGraph
 from .job import Job, Rank
 from .phrases import at, who
 
-_TIMED_WAIT = re.compile(r"\.(?:wait|join|result)\(\s*[^)\s]")
+_TIMED_WAIT = re.compile(r"\.wait\(\s*[^)\s]")
 
 
 def obstacle(finding: Finding, graph: WaitGraph) -> str | None:
@@ -21,7 +21,7 @@ def obstacle(finding: Finding, graph: WaitGraph) -> str | None:
     for rank in _witnesses(finding, graph.job):
         if problem := _unrest(rank, graph, on_host_too=finding.proof == "whole_job"):
             return problem
-    if finding.proof == "whole_job" and _anything_in_flight(graph):
+    if finding.proof == "whole_job" and any(block.kind == "in_flight" for block in graph.blocks):
         return "some calls match, and may yet complete"
     return None
 
@@ -32,7 +32,7 @@ def persists(finding: Finding, job: Job, before: Job) -> bool:
         earlier = before[rank.number]
         if _position(earlier) != _position(rank):
             return False
-        if not rank.has_finished and (earlier.working_threads or not earlier.main.frames):
+        if not rank.has_finished and _restless_thread(earlier):
             return False
     return True
 
@@ -52,40 +52,27 @@ def _unrest(rank: Rank, graph: WaitGraph, on_host_too: bool) -> str | None:
         return f"{name} is not blocked in a recorded call"
     if not frames:
         return f"there are no stacks of {name}"
-    if rank.working_threads:
-        thread = rank.working_threads[0]
-        return (
-            f"{_thread_name(thread)} of {name}{at(stack.own_line(thread.frames))} could still act"
-        )
+    if thread := _restless_thread(rank):
+        which = f"thread `{thread.name}`" if thread.name else "another thread"
+        return f"{which} of {name}{at(stack.own_line(thread.frames))} could still act"
     line = stack.own_line(frames)
     if line and _TIMED_WAIT.search(line.source or ""):
         return f"the wait of {name}{at(line)} has a time limit"
     blocked = [call for call in rank.unfinished if call.state == "blocked"]
-    if any(map(rank.on_main_thread, blocked)):
-        return None
-    if blocked and stack.joins_thread(frames) and not _joins_for_a_while(rank):
+    if blocked and (all(map(rank.on_main_thread, blocked)) or stack.in_backward(frames)):
         return None
     # Whatever Python does, it cannot mend a mismatch on the GPU. Another stream might a cycle.
-    on_device = hold.queued_since is not None
+    on_device = hold.queued_since is not None and not blocked
     if on_device and rank.stands_still and (stack.waits_for_device(frames) or not on_host_too):
         return None
     return f"the main thread of {name}{at(line)} could still act"
 
 
-def _joins_for_a_while(rank: Rank) -> bool:
-    line = stack.own_line(rank.main.frames)
-    return line is None or line.source is None or "timeout" in line.source
-
-
-def _anything_in_flight(graph: WaitGraph) -> bool:
-    if any(block.kind == "in_flight" for block in graph.blocks):
-        return True
-    return any(
-        graph.classify(rank, call).kind == "in_flight"
-        for rank, hold in graph.holds.items()
-        for call in rank.unfinished
-        if call.state == "blocked" and call not in hold.calls
-    )
+def _restless_thread(rank: Rank) -> Thread | None:
+    """A thread that is not passive. Autograd's own only stands in for the main thread."""
+    if stack.in_backward(rank.main.frames):
+        return next(iter(rank.working_threads), None)
+    return next((t for t in rank.threads if not t.main and not stack.is_passive(t)), None)
 
 
 def _position(rank: Rank) -> Hashable:
@@ -95,7 +82,3 @@ def _position(rank: Rank) -> Hashable:
         rank.has_finished or stack.outline(rank.main.frames),
         tuple((c.group, c.op, c.peer, c.tag, c.seq, c.state) for c in calls),
     )
-
-
-def _thread_name(thread: Thread) -> str:
-    return f"thread `{thread.name}`" if thread.name else "another thread"

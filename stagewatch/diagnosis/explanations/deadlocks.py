@@ -10,7 +10,7 @@ from ..findings import Finding
 from ..graph import Block, Node, WaitGraph
 from ..job import Rank, is_p2p
 from ..matching import Mismatch
-from ..phrases import at, call_name, line_of, listing, party, sentence, subject, who
+from ..phrases import at, call_in_group, call_name, line_of, listing, party, sentence, subject, who
 from . import exceptions, habits, mismatches
 from .advice import ADVICE
 
@@ -56,7 +56,9 @@ def _of_knot(graph: WaitGraph, knot: set[Node]) -> Finding:
     mismatch = mismatches.first_in_history(graph.job, unfinished)
     mismatch = mismatch or _across_groups(graph.short_cycle(knot))
     finding = mismatches.explain(mismatch) if mismatch else _of_cycle(graph, knot, ranks)
-    plain = all(block.kind == "absent" for block in blocks) and all(map(_waits_once, ranks))
+    # On a GPU, a call that looks stuck may be on a side stream, and hold nothing.
+    on_device = any(call.group in rank.nccl_groups for rank in ranks for call in rank.unfinished)
+    plain = all(block.kind == "absent" for block in blocks) and not on_device
     finding = _or_exception(graph, ranks, finding)
     return replace(finding, proof="involved" if plain else "whole_job", involved=ranks)
 
@@ -75,12 +77,6 @@ def _across_groups(cycle: list[tuple[Rank, Block]]) -> Mismatch | None:
     return Mismatch([many, few]) if 0 < len(few) < len(many) else None
 
 
-def _waits_once(rank: Rank) -> bool:
-    """Whether one thread is all that waits: no second one, and no GPU with its several streams."""
-    waiting = {call.thread for call in rank.unfinished if call.state == "blocked"}
-    return len(waiting) == 1 and not any(c.group in rank.nccl_groups for c in rank.unfinished)
-
-
 def _or_exception(graph: WaitGraph, ranks: list[Rank], finding: Finding) -> Finding:
     deeper = exceptions.explain(graph.job, ranks)
     return (
@@ -94,23 +90,26 @@ def _of_cycle(graph: WaitGraph, knot: set[Node], ranks: list[Rank]) -> Finding:
         on_cycle = dict(cycle)
     else:
         on_cycle = {r: next(b for b in graph.blocks_of[r] if b in knot) for r in ranks}
-    links = [_link(graph, rank, block) for rank, block in cycle[:LONGEST_CHAIN]]
-    if len(cycle) > LONGEST_CHAIN:
-        links.append(f"so on through {len(cycle) - LONGEST_CHAIN} more")
     waits = subject(on_cycle, "waits for itself", "wait for each other")
-    summary = sentence(f"{waits}: {listing(links)}")
+    summary = sentence(waits + _chain(graph, cycle))
     if hint := habits.hint(on_cycle):
         summary += f" {hint}"
     culprits = {rank: waiting_party(graph, rank, block) for rank, block in on_cycle.items()}
     return Finding("wait_cycle", summary, ADVICE["wait_cycle"], culprits)
 
 
-def _link(graph: WaitGraph, rank: Rank, block: Block) -> str:
-    call = held_call(graph, rank, block)
-    name = call_name(call) if call else block.name
-    if call and name == call.op and len(rank.evidence.groups) > 1:
-        name += f" of group {call.group}"
-    return f"rank {rank.number} is in {name}{at(line_of(rank, call))}"
+def _chain(graph: WaitGraph, cycle: list[tuple[Rank, Block]]) -> str:
+    held = [(rank, call) for rank, block in cycle if (call := held_call(graph, rank, block))]
+    places = {f"{call.op}{at(line_of(rank, call))}" for rank, call in held}
+    more = [f"so on through {len(held) - LONGEST_CHAIN} more"] * (len(held) > LONGEST_CHAIN)
+    if len(places) == 1 and all(is_p2p(call) and call.peer is not None for _, call in held):
+        links = [f"rank {rank.number} for {call.peer}" for rank, call in held[:LONGEST_CHAIN]]
+        return f" in {places.pop()}" + (f": {listing(links + more)}" if len(held) > 2 else "")
+    links = [
+        f"rank {rank.number} is in {call_in_group(rank, call)}{at(line_of(rank, call))}"
+        for rank, call in held[:LONGEST_CHAIN]
+    ]
+    return f": {listing(links + more)}" if links else ""
 
 
 def _of_unrecorded(graph: WaitGraph, ranks: list[Rank], block: Block) -> Finding:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from ..evidence import Call
 from ..job import Rank
-from ..phrases import at, call_name, line_of, sentence, who
+from ..phrases import at, call_in_group, line_of, sentence, who
 
 RECENT_CALLS = 6
 MOST_RANKS = 64
@@ -24,8 +24,8 @@ def hint(ranks: Collection[Rank]) -> str | None:
         return None
     rank, (made, usual) = next(iter(strayed.items()))
     return sentence(
-        f"look first at {who(strayed)}, which called {call_name(made)}{at(line_of(rank, made))} "
-        f"where earlier steps called {call_name(usual)}{at(line_of(rank, usual))}"
+        f"look first at {who(strayed)}, whose earlier steps called {call_in_group(rank, usual)}"
+        f"{at(line_of(rank, usual))} in place of that {made.op}"
     )
 
 

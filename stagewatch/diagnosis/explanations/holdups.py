@@ -66,7 +66,9 @@ def by_activity(ranks: Iterable[Rank]) -> Iterator[Finding]:
         alike[activity.doing, location(activity.line)][rank] = activity
     for group in alike.values():
         activity = next(iter(group.values()))
-        summary = sentence(f"{subject(group)} {activity.doing}{at_line(activity.line)}")
+        # A debugger stops on the line after `breakpoint()`, whose text would mislead.
+        place = at if activity.cause == "waiting_for_input" else at_line
+        summary = sentence(f"{subject(group)} {activity.doing}{place(activity.line)}")
         finding = Finding(
             activity.cause,
             summary,

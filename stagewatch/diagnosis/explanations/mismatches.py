@@ -1,12 +1,24 @@
 """Calls that belong together and disagree."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from ..evidence import Call
+from ..evidence import Call, Frame
 from ..findings import Finding
 from ..job import Job, Rank, is_p2p
 from ..matching import Made, Mismatch, cannot_complete, earlier_mismatches, signature
-from ..phrases import at, call_name, compared, line_of, listing, party, sentence, size, who
+from ..phrases import (
+    at,
+    at_line,
+    call_in_group,
+    call_name,
+    compared,
+    line_of,
+    listing,
+    party,
+    sentence,
+    size,
+    who,
+)
 from . import habits
 from .advice import ADVICE
 
@@ -64,10 +76,9 @@ def _of_collective(mismatch: Mismatch) -> Finding:
     largest, *others = mismatch.sides
     tied = len(largest) == len(others[0])
     same_op = len({signature(side[0][1]).op for side in mismatch.sides}) == 1
-    clauses = [
-        f"{who(_ranks(side))} called {_described(side[0][1], same_op)}{at(line_of(*side[0]))}"
-        for side in (*others[:2], largest)
-    ]
+    in_detail = same_op and len({side[0][1].group for side in mismatch.sides}) == 1
+    clauses = [_clause(side, same_op, in_detail, at_line) for side in others[:2]]
+    clauses.append(_clause(largest, same_op, in_detail, at))
     summary = sentence(f"{listing(clauses[:-1])}, while {clauses[-1]}")
     if tied:
         summary += " " + (habits.hint(mismatch.ranks) or "Neither side is in the majority.")
@@ -75,12 +86,20 @@ def _of_collective(mismatch: Mismatch) -> Finding:
     return Finding(
         "collective_mismatch",
         summary,
-        _SIZES if same_op else ADVICE["collective_mismatch"],
-        {r: party(r, f"called {_described(c, same_op)}", line_of(r, c)) for r, c in blamed},
+        _SIZES if in_detail else ADVICE["collective_mismatch"],
+        {r: party(r, f"called {_described(c, in_detail)}", line_of(r, c)) for r, c in blamed},
         mismatch=[
             compared(_ranks(side), side[0][1], line_of(*side[0])) for side in (*others, largest)
         ],
     )
+
+
+def _clause(
+    side: list[Made], same_op: bool, in_detail: bool, place: Callable[[Frame | None], str]
+) -> str:
+    rank, call = side[0]
+    what = call_in_group(rank, call) if same_op and not in_detail else _described(call, in_detail)
+    return f"{who(_ranks(side))} called {what}{place(line_of(rank, call))}"
 
 
 def _described(call: Call, in_detail: bool) -> str:

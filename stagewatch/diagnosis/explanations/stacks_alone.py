@@ -39,7 +39,7 @@ def waiting_in(rank: Rank) -> str | None:
     if call := stack.communication(frames):
         return call
     if rank.may_have_device and stack.waits_for_device(frames):
-        return "a wait for the device"
+        return "a read from the GPU"
     return None
 
 
@@ -48,7 +48,7 @@ def explain(job: Job) -> list[Finding]:
     if not ranks:
         advice = "The ranks' stacks would decide; the notes say why they are missing."
         return [_undetermined("The job makes no progress, and there are no stacks.", advice)]
-    if len(ranks) == 1 and job.world_size == 1:
+    if len(job.ranks) == 1:
         return [_of_one(ranks[0])]
     # On NCCL, ranks that are done wait in destroy_process_group for one that is still saving.
     waiting = [r for r in ranks if waiting_in(r) and not r.has_finished]
@@ -79,7 +79,7 @@ def _of_one(rank: Rank) -> Finding:
     if call := stack.communication(frames):
         state = f"is waiting in {call}{at(line_of(rank))}"
     elif stack.waits_for_device(frames):
-        queued = (_QUEUED_BEFORE.get(frame.function) for frame in frames)
+        queued = (_QUEUED_BEFORE.get(stack.bare_name(frame)) for frame in frames)
         state = (
             f"only waits for the device{at_line(stack.innermost(frames))}; what is pending was "
             f"queued earlier, probably {next(filter(None, queued), 'a collective or a receive')}"
@@ -108,9 +108,8 @@ def _of_some_waiting(waiting: list[Rank], outside: list[Rank]) -> list[Finding]:
 
 
 def _may_be_waiting(rank: Rank) -> bool:
-    line = stack.innermost(rank.main.frames)
-    in_autograd = line is not None and stack.qualified(line).startswith("torch/autograd/")
-    return in_autograd or any(stack.communication(t.frames) for t in rank.working_threads)
+    frames = rank.main.frames
+    return stack.in_backward(frames) or any(stack.communication(t.frames) for t in rank.threads)
 
 
 def _of_all_waiting(ranks: list[Rank]) -> Finding:

@@ -7,7 +7,8 @@ from stagewatch.report.wording import named
 from ..evidence import Capture, Gpu
 from ..findings import Finding
 from ..graph import Block, WaitGraph
-from ..job import is_p2p
+from ..holds import is_passing
+from ..job import Rank, is_p2p
 from ..phrases import at, line_of, party, sentence, subject, who
 from . import mismatches
 from .advice import ADVICE, UNDER_WATCH
@@ -45,6 +46,10 @@ def _of_in_flight(graph: WaitGraph, capture: Capture, blocks: list[Block]) -> Fi
     calls = [(rank, call) for block in blocks for rank, call in block.waiters if call]
     if mismatch := mismatches.first_in_history(graph.job, calls):
         return mismatches.explain(mismatch)
+    if any(_has_just_moved(rank) for rank in graph.job.ranks):
+        summary = "The ranks began to move again while the evidence was being taken."
+        advice = "Nothing needs doing, unless the job stalls again."
+        return Finding("undetermined", summary, advice, confidence="unsure", holds_up=False)
     rank, call = calls[0]
     ends = {n for r, c in calls for n in (r.number, c.peer) if n is not None}
     if all(is_p2p(call) for _, call in calls) and len(ends) == 2:
@@ -65,6 +70,10 @@ def _of_in_flight(graph: WaitGraph, capture: Capture, blocks: list[Block]) -> Fi
     held = dict(calls)
     culprits = {r: party(r, "at a stalled link", line_of(r, held.get(r))) for r in blamed}
     return Finding("transport_stall", summary, ADVICE["transport_stall"], culprits)
+
+
+def _has_just_moved(rank: Rank) -> bool:
+    return any(is_passing(call) and rank.on_main_thread(call) for call in rank.calls[-1:])
 
 
 def _of_complete(graph: WaitGraph, block: Block) -> Finding:

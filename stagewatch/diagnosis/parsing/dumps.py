@@ -1,15 +1,14 @@
 """One process at one moment, as the readers of each format give it."""
 
-import re
 from dataclasses import dataclass, field
 
 from stagewatch.redaction import MASK, is_secret
 
 from ..evidence import Frame, Thread
+from ..frames import bare_name
 from .lines import Label
 
 DEEPEST_STACK = 300
-_THREAD_START = re.compile(r"_bootstrap(?:_inner)?$")
 
 
 @dataclass
@@ -31,7 +30,7 @@ class Dump:
             thread
             for thread in self.threads
             if thread.frames and thread.name is None
-            if not any(_THREAD_START.match(frame.function) for frame in thread.frames)
+            if not any(bare_name(frame) == "_bootstrap_inner" for frame in thread.frames)
         )
         main = next(named, None) or next(unstarted, None) or Thread()
         main.main = True
