@@ -1,0 +1,14 @@
+import pytest
+
+from tests.e2e.chaos import FAULTS, HARMLESS, run_chaos
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_a_run_comes_through_every_kind_of_fault_unchanged(tmp_path):
+    result = run_chaos(tmp_path, faults=len(FAULTS), seed=1)
+    assert list(result.losses) == list(range(1, result.steps + 1))
+    assert result.losses == result.undisturbed
+    assert result.leftovers == []
+    restarts = {blow.fault: blow.restarts for blow in result.blows}
+    assert restarts == {fault: int(fault not in HARMLESS) for fault in FAULTS}

@@ -1,0 +1,193 @@
+"""Workers that start, leave and die, and runs that span two of them."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.e2e.runs import (
+    DEADLINE,
+    QUICK,
+    cluster_of,
+    losses,
+    printed,
+    processes_of,
+    rank_pids,
+    rest,
+    script_spec,
+    trainer_spec,
+    until,
+    until_printed,
+)
+from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
+
+COUNTS_UNTIL_TOLD = """
+    import subprocess
+    subprocess.Popen(["setsid", "sleep", "600"])
+    saved = pathlib.Path(os.environ["STAGEWATCH_CHECKPOINT_DIR"], "step")
+    step = int(saved.read_text()) if saved.exists() else 0
+    while not stagewatch.should_stop() and not os.path.exists("enough"):
+        step += 1
+        stagewatch.log(step=step, loss=1 / step)
+        print(step)
+        time.sleep(0.05)
+    saved.write_text(str(step))
+"""
+
+
+def spooled(cluster):
+    files = cluster.home.glob("workers/*/spool/*/*")
+    return b"".join(file.read_bytes() for file in files)
+
+
+def test_a_worker_waits_for_its_server_but_not_with_a_bad_token(tmp_path):
+    with Cluster(tmp_path, **QUICK) as cluster:
+        cluster.server.kill()
+        cluster.start_worker("early")
+        impostor = cluster.start_worker("impostor", token="not-the-token")
+        wait_for(lambda: cluster.output().count("Waiting for the server") == 2, "the workers")
+        cluster.start_server()
+        assert impostor.wait(DEADLINE) != 0
+        said = (tmp_path / "impostor.log").read_text()
+        assert "does not accept this token; set STAGEWATCH_TOKEN" in said
+        assert "Traceback" not in said
+        assert [worker.name for worker in wait_for(cluster.client.workers, "one")] == ["early"]
+
+
+def test_a_killed_agent_leaves_no_orphan_and_its_successor_delivers_its_spool(tmp_path):
+    with cluster_of(tmp_path, {"w1": 1}) as cluster:
+        client = cluster.client
+        run = client.submit(script_spec(tmp_path, COUNTS_UNTIL_TOLD, max_restarts=1))
+        until_printed(client, run, "1")
+        step = client.run(run).step
+        cluster.server.kill()
+        wait_for(lambda: b'"%d"' % (step + 40) in spooled(cluster), "training without a server")
+        cluster.workers["w1"].kill()
+        wait_for(lambda: not processes_of(run), "the end of the job's processes")
+
+        (tmp_path / "enough").touch()
+        cluster.start_server()
+        cluster.start_worker("w1", 1)
+        assert rest(client, run).attempt == 2
+        lines = printed(client, run)
+        assert len(lines) >= step + 40
+        assert lines == [str(number) for number in range(1, len(lines) + 1)]
+        wait_for(lambda: not list(cluster.home.glob("workers/*/spool/*")), "an empty spool")
+
+
+def test_sigterm_saves_and_requeues_at_no_cost_in_restarts(tmp_path):
+    with cluster_of(tmp_path, {"w1": 1}) as cluster:
+        client = cluster.client
+        run = client.submit(script_spec(tmp_path, COUNTS_UNTIL_TOLD, max_restarts=0))
+        until_printed(client, run, "2")
+        cluster.workers["w1"].terminate()
+        assert cluster.workers["w1"].wait(DEADLINE) == 0
+        assert processes_of(run) == []
+        left = client.wait(run, ["queued"], timeout=DEADLINE)
+        assert left.state == "queued"
+
+        cluster.start_worker("w2", 1)
+        until_printed(client, run, str(left.step + 2))
+        (tmp_path / "enough").touch()
+        run = rest(client, run)
+        assert printed(client, run) == [str(number) for number in range(1, run.step + 1)]
+
+
+@pytest.mark.slow
+def test_a_worker_for_one_run_saves_when_all_get_sigterm_and_leaves_when_dismissed(tmp_path):
+    with cluster_of(tmp_path, {}) as cluster:
+        client = cluster.client
+        changes = {"trainer.parallel.pipeline": 1, "trainer.stop.steps": 10**6, "max_restarts": 0}
+        changes["trainer.checkpoint.every"] = 10**6
+        run = client.submit(trainer_spec(tmp_path, changes), dedicated=True)
+        worker = cluster.start_worker("first", 1, ["--run", run.id])
+        until(client, run, lambda: client.run(run).step, "a step")
+        for process in [*processes_of(run), psutil.Process(worker.pid)]:
+            process.terminate()
+        assert worker.wait(DEADLINE) == 0
+        left = client.wait(run, ["queued"], timeout=DEADLINE)
+        assert [checkpoint.step for checkpoint in client.checkpoints(run)] == [left.step]
+
+        worker = cluster.start_worker("second", 1, ["--run", run.id])
+        until(client, run, lambda: client.run(run).state == "starting", "the next attempt")
+        client.cancel(run)
+        assert worker.wait(DEADLINE) == 0
+        assert processes_of(run) == []
+
+
+@pytest.mark.slow
+def test_a_second_worker_with_the_same_name_ends_the_first(tmp_path):
+    with cluster_of(tmp_path, {"twin": 1}) as cluster:
+        first = cluster.workers["twin"]
+        run = cluster.client.submit(script_spec(tmp_path, COUNTS_UNTIL_TOLD))
+        until_printed(cluster.client, run, "1")
+        cluster.start_worker("twin", 1, home=tmp_path / "elsewhere")
+        assert first.wait(DEADLINE) != 0
+        assert "another worker has registered as 'twin'" in cluster.output()
+        assert processes_of(run) == []
+
+
+@pytest.mark.slow
+def test_a_pipeline_spans_two_workers_and_moves_off_one_that_is_drained(tmp_path):
+    with cluster_of(tmp_path, {"w1": 1, "w2": 1}) as cluster:
+        client = cluster.client
+        run = client.submit(trainer_spec(tmp_path, {"trainer.stop.steps": 400, "max_restarts": 0}))
+        until(client, run, lambda: client.run(run).step, "a step")
+        assert sorted(rank.worker for rank in client.ranks(run)) == ["w1", "w2"]
+        drained = cluster.cli("workers", "drain", "w2")
+        assert drained.returncode == 0, drained.stderr
+        cluster.start_worker("w3", 1)
+        run = rest(client, run)
+        first, second = client.attempts(run)
+        assert sorted(second.workers) == ["w1", "w3"]
+        assert second.first_step == first.last_step
+        assert list(losses(client, run)) == list(range(1, 401))
+
+
+SKIPS_A_COLLECTIVE = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    for step in range(10**6):
+        if (rank, step) == (2, int(sys.argv[1])):
+            dist.barrier()
+        dist.all_reduce(torch.ones(8))
+        stagewatch.log(step=step, loss=1)
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.slow
+def test_a_hang_across_workers_makes_one_report(tmp_path):
+    with cluster_of(tmp_path, {"w1": 2, "w2": 2}) as cluster:
+        client = cluster.client
+        spec = script_spec(
+            tmp_path, SKIPS_A_COLLECTIVE, 2, watchdog={"on_hang": "stop"}, nodes=2, args=["5"]
+        )
+        run = rest(client, client.submit(spec), "failed")
+        (report,) = [report for report in client.reports(run) if report.status == "confirmed"]
+        assert (report.cause, report.confidence) == ("collective_mismatch", "proven")
+        assert [(party.rank, party.source) for party in report.culprits] == [(2, "dist.barrier()")]
+        assert sorted(party.rank for party in report.victims) == [0, 1, 3]
+        assert {rank for group in report.stacks for rank in group.ranks} == {0, 1, 2, 3}
+        assert processes_of(run) == []
+
+
+@pytest.mark.slow
+def test_a_node_that_never_answers_is_named_and_its_old_ranks_end_when_it_returns(tmp_path):
+    with cluster_of(tmp_path, {"w1": 1, "w2": 1}, worker_timeout=10, start_grace=1) as cluster:
+        client = cluster.client
+        spec = script_spec(tmp_path, SKIPS_A_COLLECTIVE, nodes=2, args=["-1"])
+        run = client.submit(spec)
+        pids = rank_pids(client, run, 2)
+        until(client, run, lambda: client.run(run).step > 5, "steps")
+        lost = cluster.workers[client.ranks(run)[1].worker]
+        for pid in (lost.pid, pids[1]):
+            os.kill(pid, signal.SIGSTOP)
+        rest(client, run, "failed")
+        report = client.reports(run)[-1]
+        assert (report.cause, [party.rank for party in report.culprits]) == ("node_lost", [1])
+        assert 0 in {rank for group in report.stacks if group.frames for rank in group.ranks}
+        lost.send_signal(signal.SIGCONT)
+        wait_for(lambda: not processes_of(run), "the end of the superseded ranks")
