@@ -21,6 +21,13 @@ from .store.tables import outbox, reports, runs
 
 ACTIVE_STATES = ("starting", "running", "stalled", "stopping")
 WORKER_STATES = ("ready", "draining", "quarantined", "offline")
+_RUN_GAUGES = {
+    "step": "The last step",
+    "attempt": "The number of the attempt",
+    "stalled": "1 while it is stalled",
+    "loss": "The latest loss",
+    "tokens_per_second": "Throughput",
+}
 
 
 class Monitor(Collector):
@@ -85,14 +92,9 @@ def _of_runs(tx: Tx) -> Iterator[Metric]:
 def _of_active_runs(tx: Tx) -> Iterator[Metric]:
     rows = tx.all(runs.select().where(runs.c.state.in_(ACTIVE_STATES)))
     active: dict[tuple[str, ...], Row] = {(run.id, run.name): run for run in rows}
-    for name, meaning, value in (
-        ("step", "The last step", lambda run: run.step),
-        ("attempt", "The number of the attempt", lambda run: run.attempts),
-        ("stalled", "1 while it is stalled", lambda run: run.state == "stalled"),
-        ("loss", "The latest loss", lambda run: run.latest.get("loss")),
-        ("tokens_per_second", "Throughput", lambda run: run.latest.get("tokens_per_second")),
-    ):
-        values = {key: known for key, run in active.items() if (known := value(run)) is not None}
+    for name, meaning in _RUN_GAUGES.items():
+        known = {key: _figures(run).get(name) for key, run in active.items()}
+        values = {key: value for key, value in known.items() if value is not None}
         yield _gauge(f"run_{name}", f"{meaning}, of an active run", "run name", values)
     seconds = {
         (*key, part): spent
@@ -100,6 +102,15 @@ def _of_active_runs(tx: Tx) -> Iterator[Metric]:
         for part, spent in goodput.totals(run, tx.now).items()
     }
     yield _gauge("run_seconds", "Where an active run's time went", "run name part", seconds)
+
+
+def _figures(run: Row) -> dict[str, float]:
+    return {
+        **run.latest,
+        "step": run.step,
+        "attempt": run.attempts,
+        "stalled": run.state == "stalled",
+    }
 
 
 def _of_fleet(tx: Tx, service: Service) -> Iterator[Metric]:

@@ -26,7 +26,7 @@ SHORTEST_INTERVAL = 0.5
 """While something waits on the worker: a start, a stop or a stall."""
 MAX_PRUNES = 100
 
-_WORKER = sa.bindparam("worker")
+_WORKER = sa.bindparam("worker", type_=sa.Text)
 _ATTEMPT = tables.attempts.c
 _HELD = (
     sa.select(

@@ -51,7 +51,9 @@ def _pass(tx: Tx, fleet: list[Node]) -> bool:
     result = schedule((demand_of(run, tx.now) for run in queue.values()), fleet)
     for run_id, worker_ids in result.starts.items():
         each = queue[run_id].ranks // len(worker_ids)
-        attempts.start(tx, run_id, {id: _free_slots(tx, id)[:each] for id in worker_ids})
+        attempts.start(
+            tx, run_id, {worker: _free_slots(tx, worker)[:each] for worker in worker_ids}
+        )
     changed = [
         {"run": run_id, "waiting": why}
         for run_id, why in result.waits.items()

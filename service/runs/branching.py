@@ -6,6 +6,7 @@ from stagewatch.config.defaults import revise
 from stagewatch.config.load import merge
 from stagewatch.config.pace import Pace, counters_at
 from stagewatch.config.progress import Counters
+from stagewatch.config.skips import Skips
 from stagewatch.config.spec import RunSpec, StopSpec, TrainerSpec
 from stagewatch.protocol.requests import Clone, Rollback
 
@@ -37,33 +38,17 @@ def rollback(tx: Tx, run: Row, request: Rollback) -> RunSpec:
                 f"has {first} to {last}, but must name steps after the checkpoint of step "
                 f"{request.step}, the lower first; for earlier steps, go back further",
             )
-        skip.append(data_of_steps(spec.trainer, done, first, last))
-    changes = {**_init(run, checkpoint, weights_only=False), "trainer.data.skip": _joined(skip)}
+        skip.append(_data_of_steps(spec.trainer, done, first, last))
+    changes = {**_init(run, checkpoint, weights_only=False), "trainer.data.skip": sorted(skip)}
     return resolve(tx, merge(revise(spec, changes), request.overrides))
 
 
-def data_of_steps(trainer: TrainerSpec, done: Counters, first: int, last: int) -> tuple[int, int]:
+def _data_of_steps(trainer: TrainerSpec, done: Counters, first: int, last: int) -> tuple[int, int]:
     """The positions [first, end) in the shuffled order that some steps after `done` read."""
     pace = Pace.of(trainer)
     before, after = (counters_at(pace, StopSpec(steps=step), done) for step in (first - 1, last))
-    return _position(trainer, before.samples), _position(trainer, after.samples - 1) + 1
-
-
-def _position(trainer: TrainerSpec, consumed: int) -> int:
-    for first, end in _joined(trainer.data.skip):
-        if first <= consumed:
-            consumed += end - first
-    return consumed
-
-
-def _joined(ranges: list[tuple[int, int]]) -> list[list[int]]:
-    joined: list[list[int]] = []
-    for first, end in sorted(ranges):
-        if joined and first <= joined[-1][1]:
-            joined[-1][1] = max(joined[-1][1], end)
-        else:
-            joined.append([first, end])
-    return joined
+    skips = Skips(trainer.data.skip)
+    return skips.position(before.samples), skips.position(after.samples - 1) + 1
 
 
 def _checkpoint(tx: Tx, run: Row, step: int | None) -> Row:

@@ -18,7 +18,7 @@ import sqlalchemy as sa
 
 from stagewatch.errors import StagewatchError
 
-Row: TypeAlias = sa.Row[Any]
+Row: TypeAlias = sa.Row[*tuple[Any, ...]]
 
 WRITE_LOCK_KEY = int.from_bytes(b"stgwatch")
 LOCK_WAIT_SECONDS = 60
@@ -43,7 +43,7 @@ class Tx:
         self,
         statement: sa.Executable,
         parameters: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-    ) -> sa.CursorResult[Any]:
+    ) -> sa.CursorResult[*tuple[Any, ...]]:
         return self.connection.execute(statement, parameters)
 
     def one(self, statement: sa.Executable, **parameters: Any) -> Row | None:

@@ -1,0 +1,150 @@
+import gzip
+import hashlib
+
+import pytest
+import yaml
+
+from tests.service.harness import script_spec, trainer_spec
+
+CURRICULUM = {"type": "linear", "start": 8, "end": 32, "steps": 10}
+
+
+@pytest.mark.parametrize(
+    ("spec", "field", "mend"),
+    [
+        (trainer_spec(optimiser={}), "trainer.optimiser", "did you mean optimizer"),
+        (trainer_spec(parallel={"pipeline": 4}, batch={"global": 2}), "trainer.", "batch.global"),
+        (trainer_spec(curriculum="absent"), "trainer.curriculum", "/v1/curricula"),
+        ({"config": "absent"}, "config", "/v1/configs"),
+        ({"script": {"path": "t.py", "code": "0" * 64}}, "script.code", "PUT"),
+    ],
+)
+def test_a_spec_that_cannot_run_gets_a_422_with_the_field_and_the_mend(api, spec, field, mend):
+    response = api.http.post("/v1/runs", json=spec)
+    assert (response.status_code, response.headers["content-type"]) == (
+        422,
+        "application/problem+json",
+    )
+    error = response.json()["errors"][0]
+    assert error["field"].startswith(field)
+    assert mend in error["message"]
+    assert api.get("/v1/runs")["items"] == []
+
+
+def test_yaml_as_an_editor_saves_it_is_planned_and_submitted(api):
+    text = "\ufeff" + yaml.safe_dump(trainer_spec()).replace("\n", "\r\n")
+    assert api.http.post("/v1/plan", content=text).json()["steps"] == 20
+    run = api.http.post("/v1/runs", content=text).json()
+    assert (run["state"], run["owner"], run["attempt"], run["step"]) == ("queued", "admin", 1, 0)
+    assert run["spec"] == api.submit(trainer_spec()).view["spec"]
+
+
+def test_an_idempotency_key_makes_one_run(api):
+    def submit(spec):
+        return api.http.post("/v1/runs", json=spec, headers={"Idempotency-Key": "k"})
+
+    assert submit(script_spec()).json()["id"] == submit(script_spec()).json()["id"]
+    assert submit(trainer_spec()).status_code == 409
+    assert api.get("/v1/run-counts") == {"queued": 1}
+
+
+def test_a_run_is_found_by_id_prefix_or_newest_name(api):
+    old, new = api.submit(script_spec(name="a")), api.submit(script_spec(name="a"))
+    assert api.get("/v1/runs/a")["id"] == new.id
+    assert api.get(f"/v1/runs/{old.id[:12]}")["id"] == old.id
+    api.get("/v1/runs/%25", status=404)
+
+
+def test_runs_are_searched_filtered_and_paged_with_trouble_first(api):
+    worker = api.worker(slots=1)
+    api.start(script_spec(name="broken"))
+    worker.job.finish("failed")
+    api.start(script_spec(name="busy"))
+    api.submit(script_spec(name="waiting_1"))
+    api.submit(script_spec(name="Dropped")).do("cancel")
+
+    def names(**query):
+        page = api.get("/v1/runs", limit=3, **query)
+        rest = names(**query | {"cursor": page["next"]}) if page["next"] else []
+        return [run["name"] for run in page["items"]] + rest
+
+    assert names() == ["Dropped", "waiting_1", "busy", "broken"]
+    assert names(order="trouble") == ["broken", "busy", "waiting_1", "Dropped"]
+    assert names(state=["failed", "queued"]) == ["waiting_1", "broken"]
+    assert (names(search="drop"), names(search="_"), names(owner="x")) == (
+        ["Dropped"],
+        ["waiting_1"],
+        [],
+    )
+
+
+def test_configs_have_versions_and_take_overrides(api):
+    spec = trainer_spec()
+    assert api.post("/v1/configs", {"name": "base", "spec": spec}, status=201)["version"] == 1
+    assert api.call("PUT", "/v1/configs/base", trainer_spec(seed=2))["version"] == 2
+    assert api.post("/v1/configs", trainer_spec(name="base", seed=3))["version"] == 3
+    assert api.post("/v1/configs/base/versions", api.get("/v1/configs/base"))["version"] == 4
+    api.post("/v1/configs", {"name": "bad", "spec": {"trainer": {}}}, status=422)
+    api.post("/v1/configs", {"spec": spec}, status=422)
+    assert [item["version"] for item in api.get("/v1/configs")["items"]] == [4]
+    assert len(api.get("/v1/configs/base/versions")["items"]) == 4
+    assert api.get("/v1/configs/base/versions/1")["spec"] == spec
+    run = api.submit({"config": "base", "version": 2, "overrides": {"trainer.stop.steps": 5}}).view
+    assert (run["name"], run["spec"]["trainer"]["seed"], run["total_steps"]) == ("base", 2, 5)
+    api.call("DELETE", "/v1/configs/base", status=204)
+    api.get("/v1/configs/base", status=404)
+
+
+def test_editing_a_stored_curriculum_never_changes_a_run(api):
+    api.post("/v1/curricula", {"name": "warm", **CURRICULUM})
+    run = api.submit(trainer_spec(curriculum="warm"))
+    api.call("PUT", "/v1/curricula/warm", {"spec": CURRICULUM | {"steps": 99}})
+    assert (
+        api.submit(trainer_spec(curriculum="warm")).view["spec"]["trainer"]["curriculum"]["steps"]
+        == 99
+    )
+    api.call("DELETE", "/v1/curricula/warm")
+    assert run.view["spec"]["trainer"]["curriculum"]["steps"] == 10
+
+
+def test_a_deepspeed_curriculum_block_is_stored_as_it_is(api):
+    block = {
+        "enabled": True,
+        "curriculum_type": "seqlen",
+        "min_difficulty": 8,
+        "max_difficulty": 32,
+        "schedule_type": "fixed_linear",
+        "schedule_config": {"total_curriculum_step": 10, "difficulty_step": 8},
+    }
+    stored = api.post("/v1/curricula", {"curriculum_learning": block}, name="ds")
+    assert stored["spec"].items() >= CURRICULUM.items()
+    lengths = api.get("/v1/curricula/ds/preview")["lengths"]
+    assert (lengths[0], lengths[-1]) == (8, 32)
+
+
+def test_uploaded_code_reaches_only_the_worker_that_runs_it(api):
+    archive = gzip.compress(b"a project")
+    digest = hashlib.sha256(archive).hexdigest()
+    assert api.http.put(f"/v1/code/{digest}", content=archive + b"x").status_code == 422
+    assert api.http.put(f"/v1/code/{digest}", content=archive).status_code == 204
+    mine, other = api.token("a", "worker"), api.token("b", "worker")
+    api.worker(token=mine)
+    api.start({"script": {"path": "train.py", "code": digest}})
+    fetched = api.http.get(f"/v1/code/{digest}", headers={"Authorization": f"Bearer {mine}"})
+    assert fetched.content == archive
+    api.get(f"/v1/code/{digest}", token=other, status=403)
+
+
+def test_pasted_dumps_are_diagnosed_raw_or_in_json(api):
+    dump = (
+        "Process 41: python train.py\nPython v3.11.7 (/usr/bin/python3)\n\n"
+        'Thread 41 (idle): "MainThread"\n    load (train.py:12)\n    <module> (train.py:40)\n'
+    )
+    raw = api.http.post("/v1/diagnose", content=dump).json()
+    assert raw["stacks"][0]["frames"][0]["function"] == "load"
+    assert api.post("/v1/diagnose", {"text": dump}) == raw
+    api.post("/v1/diagnose", {"text": "nothing to see"}, status=422)
+
+
+def test_the_specs_json_schema_is_served(api):
+    assert "trainer" in api.get("/v1/schema")["properties"]

@@ -1,0 +1,204 @@
+import pytest
+
+from stagewatch.diagnosis.evidence import Bundle
+from stagewatch.service.runs.notices import compare_nodes
+from tests.service.harness import Job, script_spec, trainer_spec
+
+
+def two_nodes(api, **spec):
+    workers = api.worker("a", 2), api.worker("b", 2)
+    return api.start(trainer_spec(parallel={"pipeline": 4}, **spec)), *workers
+
+
+def test_a_frozen_rank_gets_one_report_from_all_nodes_and_a_restart(api):
+    run, a, b = two_nodes(api, watchdog={"kill_after": 20})
+    api.advance(10)
+    a.job.stall()
+    b.job.stall(frozen=3)
+    api.settle()
+    (report,) = run.items("reports")
+    assert (run.state, run.reason) == ("stalled", report["summary"])
+    assert (report["status"], report["cause"]) == ("suspected", "rank_frozen")
+    assert [(party["rank"], party["host"]) for party in report["culprits"]] == [(3, "b-host")]
+    assert {rank for group in report["stacks"] for rank in group["ranks"]} == {0, 1, 2, 3}
+    assert a.orders.interval < 1
+
+    api.advance(30, step=2)
+    (confirmed,) = run.items("reports")
+    assert (confirmed["id"], confirmed["status"]) == (report["id"], "confirmed")
+    assert (run.state, run.view["attempt"]) == ("running", 2)
+    assert 20 <= run.view["goodput"]["stalled"] < 30
+    bundle = Bundle.model_validate(api.get(f"/v1/reports/{report['id']}/bundle"))
+    assert [len(capture.nodes) for capture in bundle.captures] == [2, 2]
+    assert "rank 3" in api.http.get(f"/v1/reports/{report['id']}/markdown").text.lower()
+    assert (
+        "attachment"
+        in api.http.get(f"/v1/reports/{report['id']}/html").headers["content-disposition"]
+    )
+
+
+def test_a_stall_that_ends_by_itself_is_recovered(api):
+    run, a, b = two_nodes(api)
+    a.job.stall()
+    b.job.stall(frozen=3)
+    api.advance(20)
+    a.job.stalled_since = b.job.stalled_since = None
+    api.settle()
+    assert [report["status"] for report in run.items("reports")] == ["recovered"]
+    assert (run.state, run.reason, run.view["attempt"]) == ("running", None, 1)
+
+
+def test_one_nodes_stall_is_not_the_jobs(api):
+    run, a, _ = two_nodes(api, watchdog={"kill_after": 5})
+    a.job.stall()
+    api.advance(30)
+    assert (run.state, run.items("reports")) == ("running", [])
+
+
+@pytest.mark.parametrize(("on_hang", "state"), [("report", "stalled"), ("stop", "failed")])
+def test_on_hang_says_what_a_confirmed_hang_leads_to(api, on_hang, state):
+    worker = api.worker()
+    run = api.start(script_spec(ranks=4, watchdog={"kill_after": 10, "on_hang": on_hang}))
+    worker.job.stall(frozen=1)
+    api.advance(40)
+    assert (run.state, run.view["attempt"]) == (state, 1)
+    assert len(run.items("events", kind="hang_confirmed")) == 1
+
+
+def test_the_same_proven_hang_twice_fails_the_run_with_its_report(api, monkeypatch):
+    monkeypatch.setattr(Job, "op", lambda _, rank: "broadcast" if rank == 2 else "all_reduce")
+    worker = api.worker()
+    run = api.start(script_spec(ranks=4, max_restarts=9))
+    for _ in range(2):
+        worker.job.stall()
+        api.advance(12, step=1)
+    assert (run.state, run.view["attempt"]) == ("failed", 2)
+    assert run.reason.startswith("collective_mismatch")
+    assert run.items("events")[-1]["data"]["report_id"] == run.items("reports")[1]["id"]
+
+
+def test_a_silent_worker_does_not_end_a_run_that_still_progresses(api):
+    run, _, b = two_nodes(api, watchdog={"kill_after": 10})
+    b.cut_off = True
+    api.advance(120, step=8)
+    assert (run.state, run.view["attempt"], run.items("reports")) == ("running", 1, [])
+    assert api.get("/v1/workers/b")["state"] == "offline"
+
+
+def test_a_lost_node_that_holds_the_others_up_is_named_and_replaced(api):
+    run, a, b = two_nodes(api)
+    spare = api.worker("c", 2)
+    b.cut_off = True
+    a.job.stall()
+    api.advance(60)
+    (report,) = run.items("reports")
+    assert (report["status"], report["cause"]) == ("confirmed", "node_lost")
+    assert [party["rank"] for party in report["culprits"]] == [2, 3]
+    assert [party["rank"] for party in report["victims"]] == [0, 1]
+    assert (run.state, spare.job.lease.attempt) == ("running", 2)
+
+
+def test_a_node_that_never_answers_a_capture_does_not_hold_up_the_report(api):
+    run, a, b = two_nodes(api)
+    a.job.stall(frozen=0)
+    b.job.stall()
+    b.job.answers_captures = False
+    api.advance(40)
+    (report,) = run.items("reports")
+    assert any(0 in group["ranks"] for group in report["stacks"])
+
+
+def test_a_returning_worker_delivers_only_logs_for_its_superseded_attempt(api):
+    old = api.worker("a", 1)
+    run = api.start(trainer_spec())
+    stale, new = old.job, api.worker("b", 1)
+    stale.log([1], loss=1.0)
+    old.cut_off = True
+    api.advance(60)
+    assert new.job.lease.attempt == 2
+
+    stale.log([2], loss=9.0)
+    unpublished = stale.save(2)
+    stale.print("still here")
+    stale.send({"type": "outcome", "result": "completed"})
+    assert (run.series()["values"], run.items("checkpoints")) == ([1.0], [])
+    assert [(line["attempt"], line["text"]) for line in run.items("logs")] == [(1, "still here")]
+    assert api.get("/v1/workers/a")["free_slots"] == 0
+    orders = old.beat()
+    assert (orders.assignments, orders.prune, old.jobs) == ([], [unpublished], {})
+    assert (run.state, api.get("/v1/workers/a")["free_slots"]) == ("running", 1)
+
+
+def test_while_no_worker_is_heard_a_run_is_given_until_kill_after(make_api):
+    api = make_api(start_grace=30)
+    run, a, b = two_nodes(api, watchdog={"kill_after": 200})
+    a.cut_off = b.cut_off = True
+    api.advance(100, step=8)
+    assert run.state == "stalled"
+    a.cut_off = False
+    api.advance(15)
+    b.cut_off = False
+    api.advance(15)
+    assert (run.state, run.view["attempt"]) == ("running", 1)
+    a.cut_off = b.cut_off = True
+    api.advance(230, step=8)
+    assert run.state == "queued"
+
+
+def test_nothing_expires_while_a_restarted_server_waits_for_its_workers(make_api):
+    api = make_api(start_grace=30)
+    late = api.worker("a", 1)
+    run = api.start(script_spec(watchdog={"kill_after": 5}))
+    api.worker("b", 1)
+    api.now += 3600
+    api.restart_server()
+    late.cut_off = True
+    api.advance(25)
+    late.cut_off = False
+    api.advance(30)
+    assert (run.state, run.view["attempt"], run.items("reports")) == ("running", 1, [])
+
+
+def test_a_restarted_agent_loses_its_attempt_and_its_old_self_is_refused(api):
+    worker = api.worker()
+    run = api.start(script_spec())
+    worker.register(incarnation="second")
+    worker.jobs.clear()
+    worker.post("heartbeat", {"incarnation": "first"}, status=409)
+    worker.beat()
+    assert run.state == "queued"
+    assert "the worker w1 on w1-host died" in run.reason
+
+
+def test_a_worker_that_is_lost_before_it_takes_its_lease_is_replaced(api):
+    api.worker("a", 1)
+    api.worker("b", 1).cut_off = True
+    run = api.submit(script_spec(nodes=2))
+    api.tick()
+    api.worker("c", 1)
+    api.advance(60)
+    assert [attempt["workers"] for attempt in run.items("attempts")] == [["a", "b"], ["a", "c"]]
+
+
+def test_a_dump_shows_a_healthy_runs_stacks_and_disturbs_nothing(api):
+    run, _, _ = two_nodes(api)
+    api.get(f"{run.path}/ranks/2/stack", status=404)
+    report_id = run.do("dump", status=202)["report_id"]
+    assert run.do("dump")["report_id"] == report_id
+    api.settle()
+    assert api.get(f"/v1/reports/{report_id}")["trigger"] == "dump"
+    assert api.get(f"{run.path}/ranks/2/stack")["stacks"][0]["frames"][0]["function"] == "train"
+    assert run.state == "running"
+    api.submit(script_spec(ranks=9)).do("dump", status=409)
+
+
+def test_a_straggler_that_only_all_nodes_together_show_is_told_once(api):
+    run, a, b = two_nodes(api)
+    a.job.pulse_extras = {rank: {"steady": True, "waiting_share": 0.7} for rank in (0, 1)}
+    b.job.pulse_extras = {
+        rank: {"steady": True, "waiting_share": 0.7 * (rank == 2)} for rank in (2, 3)
+    }
+    api.settle()
+    compare_nodes(api.service)
+    compare_nodes(api.service)
+    assert [event["data"]["ranks"] for event in run.items("events", kind="straggler")] == [[3]]
