@@ -21,8 +21,8 @@ EXIT_CODES = {
     "cancelled": ExitCode.CANCELLED,
     "paused": ExitCode.PAUSED,
 }
-QUIET_EVENTS = {"checkpoint", *EXIT_CODES}
-"""Routine, or said by the closing line."""
+QUIET_EVENTS = {"checkpoint", "stopping", *EXIT_CODES}
+"""Routine, or said by a later line."""
 PLAIN_LINE_SECONDS = 5
 
 
@@ -63,10 +63,10 @@ def show_progress(
 
 
 def _show_event(client: Client, event: Event, console: Console) -> None:
-    if event.kind not in QUIET_EVENTS:
-        console.print(display.event_line(event), soft_wrap=True)
     if event.kind == "hang_confirmed":
         console.print("", render_text(client.report(event.data["report_id"])), "", sep="\n")
+    elif event.kind not in QUIET_EVENTS:
+        console.print(display.event_line(event), soft_wrap=True)
 
 
 class ProgressLine(Progress):

@@ -20,13 +20,14 @@ class Connection:
     def __init__(self, url: str, token: str | None, retry_for: float) -> None:
         if not url.startswith(("http://", "https://")):
             raise StagewatchError(f"the server's URL must begin with http:// or https://: {url!r}")
-        if token and not (token.isascii() and token.isprintable()):
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
             raise StagewatchError("the token holds characters that no token has; copy it again")
         self.url = url.rstrip("/")
         self._retry_for = retry_for
         self._http = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
+            headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(60, connect=5),
             verify=ssl.create_default_context(),
         )

@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 
@@ -56,8 +57,12 @@ def test_submit_uploads_the_project_and_follows_it_to_the_end(followed, run):
 def test_on_a_terminal_the_progress_is_a_bar(cluster, run):
     near, far = pty.openpty()
     environment = cluster.environment | {"TERM": "xterm", "COLUMNS": "100"}
-    subprocess.run(stagewatch("follow", run.id), env=environment, stdout=far, check=True)
-    shown = os.read(near, 1 << 16).decode()
+    with subprocess.Popen(stagewatch("follow", run.id), env=environment, stdout=far):
+        os.close(far)
+        with open(near, encoding="utf-8") as terminal:
+            shown = "".join(
+                takewhile(lambda line: "succeeded" not in line or "━" in line, terminal)
+            )
     assert "━" in shown
     assert "loss 2" in shown
 
