@@ -9,7 +9,7 @@ class Job:
     def __init__(self):
         self.rhythm = Rhythm()
         self.now = 1000.0
-        self.rhythm.observe(self.now, self.now, "starting")
+        self.rhythm.observe(self.now, self.now, "working")
 
     def pause(self, seconds, situation="working"):
         """Make progress, then none. Returns the silence after which a stall was seen."""

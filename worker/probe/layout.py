@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import signal
 import struct
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 PACKAGE = "_stagewatch_probe"
 STAND_IN = "stand_in"
@@ -55,7 +55,8 @@ class Header(NamedTuple):
 
 
 FIELD = {name: index for index, name in enumerate(Header._fields)}
-JOINED = ("no", "joining", "yes", "left")
+Joined = Literal["no", "joining", "yes", "left"]
+JOINED: tuple[Joined, ...] = ("no", "joining", "yes", "left")
 
 
 class Record(NamedTuple):

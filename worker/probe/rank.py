@@ -91,7 +91,7 @@ class Rank:
                 write_whole(f"{self._stem}.handling", **describe(error))
         return self.ring.begin(channel, op, peer, sizes, flags, self._thread(), self._sites.here())
 
-    def set_joined(self, state: str) -> None:
+    def set_joined(self, state: layout.Joined) -> None:
         self.ring.set("joined", layout.JOINED.index(state))
         self.ring.advance()
 

@@ -32,7 +32,7 @@ class Sites:
 
     def here(self) -> int:
         """The number of the note that describes this thread's stack."""
-        frames = []
+        frames: list[FrameType] = []
         key: list[int] = []
         wanted = USER_FRAMES
         frame: FrameType | None = sys._getframe(2)  # The public ways cost 100 times as much.

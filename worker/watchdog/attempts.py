@@ -36,8 +36,7 @@ class Options:
 def run_guarded(options: Options, reports: ReportFolder) -> int:
     """The exit status for `watch`. Call it on the main thread."""
     relay = SignalRelay()
-    # Before the launch, py-spy would hold up the job; and its verdict only informs.
-    checked = in_background(lambda: (problem := ptrace_problem()) and say(f"warning: {problem}"))
+    checked = in_background(_check_ptrace)
     status = in_background(_Attempts(options, reports, relay).run)
     relay.relay_until(status)
     checked.exception()
@@ -133,6 +132,11 @@ class _Attempts:
                 return failed
             time.sleep(TICK_SECONDS / 2)
         return False
+
+
+def _check_ptrace() -> None:
+    if problem := ptrace_problem():
+        say(f"warning: {problem}")
 
 
 def _tell_of(crash: Crash | None) -> None:

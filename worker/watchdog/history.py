@@ -4,14 +4,20 @@ import math
 from collections import defaultdict
 from typing import Any, Literal
 
-from stagewatch.diagnosis.evidence import Call, Frame, Group, HandledException, RankEvidence
+from stagewatch.diagnosis.evidence import (
+    Call,
+    Frame,
+    Group,
+    HandledException,
+    RankEvidence,
+    recent_calls,
+)
 
 from ..probe.layout import BLOCKED, DONE, HANDLING, ON_DEVICE, QUEUED, Record
 from .flight_recorder import FlightRecorder
 from .frames import handled_exception, site_frames
-from .probed import Probed
+from .probed import Probed, whole
 
-RECENT_CALLS = 512
 TRANSFERS = ("send", "recv")
 # Loops that poll or retry pass through handlers of these all the time.
 ROUTINE_EXCEPTIONS = {
@@ -82,7 +88,8 @@ def _worth_keeping(probed: Probed, records: list[Record], unfinished: list[Recor
     last_of_channel = {
         (r.group, r.op, r.peer) if probed.name(r.op) in TRANSFERS else r.group: r for r in records
     }
-    kept = (*records[-RECENT_CALLS:], *unfinished, *last_of_channel.values())
+    recent = recent_calls(whole(probed.header.world_size) or 1)
+    kept = (*records[-recent:], *unfinished, *last_of_channel.values())
     return sorted({record.number: record for record in kept}.values(), key=lambda r: r.number)
 
 
@@ -139,8 +146,9 @@ def _exception(
     waiting = [record for record in unfinished if record.state in (BLOCKED, QUEUED)]
     if described is None and any(record.flags & HANDLING for record in waiting):
         described = probed.read("handling")
-    if described is None and answer and (described := answer["handling"]):
-        routine = described["summary"].partition(":")[0] in ROUTINE_EXCEPTIONS
+    if described is None and answer and (handled := answer["handling"]):
+        described = handled
+        routine = handled["summary"].partition(":")[0] in ROUTINE_EXCEPTIONS
         if routine and not probed.blocked and probed.joined != "left":
             return None
     if described is None or described["summary"] in NO_ERRORS:

@@ -46,7 +46,7 @@ class Probed:
         return self.state != "exited"
 
     @property
-    def joined(self) -> str:
+    def joined(self) -> layout.Joined:
         return layout.JOINED[int(self.header.joined)]
 
     @property
