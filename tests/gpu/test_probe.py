@@ -34,7 +34,6 @@ JOB = """
     dist.init_process_group("nccl", "file://" + sys.argv[1], rank=0, world_size=1)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
     model(torch.ones(2, 8, device="cuda")).sum().backward()
-    assert communicate(3).tolist() == [1] * 3
     dist.barrier()
 
     static, graph = torch.ones(7, device="cuda"), torch.cuda.CUDAGraph()
@@ -43,6 +42,7 @@ JOB = """
     graph.replay()
     del graph
 
+    assert communicate(3).tolist() == [1] * 3
     torch.cuda._sleep(30 * 10**9)
     result = communicate(5)
     stagewatch.log(step=1)

@@ -119,6 +119,7 @@ class _GroupHooks:
         if rank is None or world is None or named.get("group") not in (None, world):
             return call()
         rank.set_joined("left")
+        os.environ.pop(OWNER_VARIABLE, None)  # It may go on to launch a job of its own.
         if self._hooked:
             self._hooked[1].forget()
             self._hooked[2].drop_works()

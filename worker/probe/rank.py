@@ -179,8 +179,11 @@ class Rank:
         write = stream.write
 
         def copying_write(text: str, /) -> Any:
-            if self._owned and isinstance(text, str):
-                self.ring.add_output(text)
+            try:
+                if self._owned:
+                    self.ring.add_output(text)
+            except (AttributeError, TypeError):
+                pass  # It is no text, or the interpreter has taken this package apart to exit.
             return write(text)
 
         stream.write = copying_write

@@ -1,0 +1,90 @@
+"""What the probe costs for each call, and from that for a pipeline job and a ZeRO-3 job.
+
+python -m benchmarks.probe [--rounds N]
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+from stagewatch.worker.watchdog.history import TRANSFERS
+from stagewatch.worker.watchdog.node import NodeWatch
+from tests.watchdog.harness import forkrun, job_environment
+
+JOBS = Path(__file__).with_name("probe_jobs.py")
+KINDS = ("collective", "transfer")
+
+
+def run(job: str, probed: bool) -> dict[str, float]:
+    """The job's own figures, with rank 0's calls and the watchdog's share of a core."""
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as output:
+        node, environment = NodeWatch(Path(name), host="here"), job_environment(name)
+        process = subprocess.Popen(
+            [*forkrun(JOBS, 2), job],
+            env=node.environment(environment) if probed else environment,
+            stdout=output,
+            stderr=output,
+        )
+        started, used = time.monotonic(), time.process_time()
+        while process.poll() is None:
+            node.pulse()
+            node.warnings()
+            time.sleep(0.5)
+        figures = {"watchdog": (time.process_time() - used) / (time.monotonic() - started)}
+        if rank := node.roster.ranks.get(0):
+            counts = Counter(rank.name(record.op) in TRANSFERS for record in rank.records())
+            figures |= {"collective": counts[False], "transfer": counts[True]}
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        raise SystemExit(text)
+    return figures | json.loads(text.partition("figures ")[2].partition("\n")[0])
+
+
+def alternate(job: str, rounds: int) -> tuple[dict[str, float], dict[str, float]]:
+    """The medians without the probe, and with it."""
+    pairs = [(run(job, probed=False), run(job, probed=True)) for _ in range(rounds)]
+    bare, probed = (
+        {key: median(figures[key] for figures in side) for key in side[0]}
+        for side in zip(*pairs, strict=True)
+    )
+    return bare, probed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2, help="pairs of runs for each job")
+    rounds = parser.parse_args().rounds
+
+    bare, probed = alternate("calls", rounds)
+    print("| Call | Caches | Without (µs) | With (µs) | The probe (µs) |\n|---|---|--:|--:|--:|")
+    for kind in KINDS:
+        for caches in ("warm", "cold"):
+            before, after = bare[f"{kind} {caches}"] * 1e6, probed[f"{kind} {caches}"] * 1e6
+            print(f"| {kind} | {caches} | {before:.0f} | {after:.0f} | {after - before:.0f} |")
+    cost = {kind: probed[f"{kind} cold"] - bare[f"{kind} cold"] for kind in KINDS}
+
+    print(
+        "\n| Job | Collectives a step | Transfers a step | Step without (s) | Step with (s) ",
+        end="",
+    )
+    print(
+        "| Overhead from the cost per call | Watchdog's share of a core |\n|---" + "|--:" * 6 + "|"
+    )
+    for job in ("pipeline", "zero_three"):
+        bare, probed = alternate(job, rounds)
+        calls = {kind: probed[kind] / probed["steps"] for kind in KINDS}
+        overhead = sum(calls[kind] * cost[kind] for kind in KINDS) / bare["step"]
+        print(
+            f"| {job} | {calls['collective']:.0f} | {calls['transfer']:.0f} | {bare['step']:.3f} "
+            f"| {probed['step']:.3f} | {overhead:.2%} | {probed['watchdog']:.1%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
