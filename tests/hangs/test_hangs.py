@@ -46,7 +46,7 @@ def check_healthy(watch, expected):
     assert {report["status"] for report in watch.reports()} <= {"recovered"}
     for warning in expected.get("warns", []):
         assert warning in watch.stderr
-    assert ("disagreed" in watch.stderr) == ("sent" in str(expected))
+    assert ("stagewatch: warning" in watch.stderr) == ("warns" in expected)
 
 
 def check_hanging(watch, expected):

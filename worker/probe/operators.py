@@ -81,10 +81,28 @@ def intercept(operator: Any, around: Callable[..., Any]) -> None:
 def hidden_from_compiler(function: Any) -> Any:
     """Keep torch.compile from tracing a hook, or anything that the hook calls."""
     frames = _native._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        function = _with_compiler_off(function, frames)
     function._torchdynamo_disable = True
     return function
+
+
+def _with_compiler_off(function: Any, frames: Any) -> Any:
+    """Before torch 2.7, a function can be skipped, but not what it calls."""
+
+    @functools.wraps(function)
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    frames.skip_code(hidden.__code__)
+    return hidden
 
 
 def storage_id(tensor: Any) -> int | None:

@@ -26,7 +26,8 @@ from .roster import Roster
 from .sampling import Subject, sample, threads_of
 from .stacks import py_spy_dump
 
-CAPTURE_SECONDS = 10.0
+CAPTURE_SECONDS = 8.0
+BRIEF_SECONDS = 3.0
 ANSWER_SECONDS = 0.5
 NATIVE_WAIT_SECONDS = 1.5
 NATIVE_SECONDS = 30.0
@@ -36,6 +37,8 @@ RELEVANT_VARIABLE = re.compile(
     r"(NCCL|GLOO|TORCH|PYTORCH|CUDA|OMP|UCX|FI|MASTER|DS|DEEPSPEED|ACCELERATE)_|.*WORLD_SIZE$"
     r"|SLURM_(JOB_ID|STEP_ID|JOB_NODELIST)$"
 )
+STRUCTURAL_FIELDS = {"dtype", "file", "function", "group", "joined", "op", "state"}
+"""A password that happens to be a common word must not garble what the diagnosis reasons on."""
 
 T = TypeVar("T")
 
@@ -70,8 +73,7 @@ class Capturer:
         node = NodeEvidence(host=self._host)
         probes = self._roster.ranks
         processes = {rank: p.process for rank, p in probes.items() if p.alive and p.process}
-        unprobed = in_background(self._roster.unprobed)
-        processes |= _result(unprobed, time.monotonic() + 2, "/proc", node.notes) or {}
+        processes |= _briefly(self._roster.unprobed, "/proc", node.notes) or {}
         ranks_by_pid = {process.pid: rank for rank, process in processes.items()}
         gpus = in_background(partial(read_gpus, ranks_by_pid, self._started))
         answers = _ask([probed for probed in probes.values() if probed.state != "stopped"])
@@ -84,12 +86,12 @@ class Capturer:
             self._add_native_frames(ranks)
         node.ranks = [pending.evidence for pending in ranks]
         # The source may lie on the very file system that hangs the job.
-        _result(in_background(partial(add_sources, node.ranks)), deadline, "the source", node.notes)
+        _briefly(partial(add_sources, node.ranks), "the source code", node.notes)
         if found := _result(gpus, deadline, "the GPUs' state", node.notes):
             node.gpus = found[0]
             node.notes += found[1]
-        environments = in_background(lambda: [environment_of(p) for p in processes.values()])
-        return _redacted(node, _result(environments, deadline, "the environment", node.notes) or [])
+        environments = partial(list, map(environment_of, processes.values()))
+        return _redacted(node, _briefly(environments, "the environment", node.notes) or [])
 
     def _start(self, rank: int, processes: dict[int, psutil.Process], deadline: float) -> _Pending:
         probed = self._roster.ranks.get(rank)
@@ -197,12 +199,16 @@ def _native(subject: Subject) -> list[Thread]:
 
 def _result(future: Future[T], deadline: float, what: str, notes: list[str]) -> T | None:
     try:
-        return future.result(max(0.5, deadline + 1 - time.monotonic()))
+        return future.result(max(0.0, deadline + 0.5 - time.monotonic()))
     except TimeoutError:
         notes.append(f"Reading {what} did not finish in time.")
     except Exception as error:
         notes.append(f"Reading {what} failed: {error!r}.")
     return None
+
+
+def _briefly(work: Callable[[], T], what: str, notes: list[str]) -> T | None:
+    return _result(in_background(work), time.monotonic() + BRIEF_SECONDS, what, notes)
 
 
 def _redacted(node: NodeEvidence, environments: list[dict[str, str]]) -> NodeEvidence:
@@ -216,9 +222,9 @@ def _redacted(node: NodeEvidence, environments: list[dict[str, str]]) -> NodeEvi
             return {name: redact(item, name) for name, item in value.items()}
         if isinstance(value, list):
             return [redact(item, key) for item in value]
-        if isinstance(value, str) and key not in ("state", "joined", "op", "group", "dtype"):
-            # A file name may hold bytes that are not text.
-            return redactor.text(value).encode(errors="replace").decode()
+        if isinstance(value, str):
+            text = value if key in STRUCTURAL_FIELDS else redactor.text(value)
+            return text.encode(errors="replace").decode()  # A file name may not be valid text.
         return value
 
     return NodeEvidence.model_validate(redact(node.model_dump()))
