@@ -53,7 +53,9 @@ def _on_any_rank(answer: bool) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not torch.distributed.is_initialized():
         return answer
-    device = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
+    backends, device = torch.distributed.get_backend_config(), "cpu"
+    if "nccl" in backends and "gloo" not in backends:
+        device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
     votes = torch.tensor([int(answer)], device=device)
     torch.distributed.all_reduce(votes)
     return bool(votes.item())

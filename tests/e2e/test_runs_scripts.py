@@ -186,7 +186,8 @@ def test_a_script_that_asks_saves_before_a_pause_and_is_not_taken_for_finished(
     client.resume(run)
     until(client, run, lambda: client.run(run).step > paused.step, "another step")
     (tmp_path / "enough").touch()
-    assert list(losses(client, run := rest(client, run))) == list(range(1, run.step + 1))
+    run = rest(client, run)
+    assert list(losses(client, run)) == list(range(1, run.step + 1))
 
 
 @pytest.mark.slow

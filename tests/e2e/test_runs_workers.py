@@ -133,17 +133,17 @@ def test_a_second_worker_with_the_same_name_ends_the_first(tmp_path):
 def test_a_pipeline_spans_two_workers_and_moves_off_one_that_is_drained(tmp_path):
     with cluster_of(tmp_path, {"w1": 1, "w2": 1}) as cluster:
         client = cluster.client
-        run = client.submit(trainer_spec(tmp_path, {"trainer.stop.steps": 400, "max_restarts": 0}))
-        until(client, run, lambda: client.run(run).step, "a step")
+        run = client.submit(trainer_spec(tmp_path, {"max_restarts": 0}))
+        rank_pids(client, run, 2)
         assert sorted(rank.worker for rank in client.ranks(run)) == ["w1", "w2"]
-        drained = cluster.cli("workers", "drain", "w2")
-        assert drained.returncode == 0, drained.stderr
+        until(client, run, lambda: client.run(run).step, "a step")
+        client.request("POST", "/v1/workers/w2/drain", requeue=True)
         cluster.start_worker("w3", 1)
         run = rest(client, run)
         first, second = client.attempts(run)
         assert sorted(second.workers) == ["w1", "w3"]
         assert second.first_step == first.last_step
-        assert list(losses(client, run)) == list(range(1, 401))
+        assert list(losses(client, run)) == list(range(1, 201))
 
 
 SKIPS_A_COLLECTIVE = """

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stagewatch.errors import StagewatchError
@@ -14,6 +14,7 @@ from stagewatch.redaction import Redactor
 
 from .courier import Courier
 from .job import Job, ranks_of
+from .journal import Journal
 from .link import Away, Link
 from .network import free_port
 from .node import Node
@@ -44,22 +45,21 @@ class Attempt:
         news: threading.Event,
     ) -> None:
         self.pulse = AttemptPulse(attempt_id=attempt_id)
-        self._id = attempt_id
         self.lease = lease
+        self._id = attempt_id
         self._node = node
         self._link = link
         self._courier = courier
         self._news = news
-        self._spool = courier.open(attempt_id)
         script = lease.spec.script
         self._redactor = Redactor(
             node.environment, script.env if script else {}, {"TOKEN": link.token}
         )
+        self._journal = Journal(courier.open(attempt_id), self._redactor, node.name)
         self._label = f"Attempt {lease.attempt} of run {lease.run_id}"
         self._stop = self._kill = False
         self._capture: int | None = None
         self._captured: int | None = None
-        self._logs_left_out = False
         self._watchdog_failed = False
         self._ordered = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"attempt {attempt_id}", daemon=True)
@@ -100,14 +100,14 @@ class Attempt:
             ending = [Ended(exit_code=None, crash=crash)]
         gone = [rank.model_copy(update={"state": "exited"}) for rank in self.pulse.ranks]
         self._publish(ranks=gone, stalled_seconds=None)
-        self._record(ending)
+        self._journal.record(ending)
         self._courier.hurry()
-        log.info("%s %s", self._label, self._redactor.text(_describe(ending)))
+        log.info("%s %s", self._label, self._journal.ending)
 
     def _prepare_and_run(self) -> list[Record]:
         lease = self.lease
         log.info("%s starts on slots %s", self._label, lease.slots)
-        self._record(prepare(lease, self._node, self._fetch_code))
+        self._journal.record(prepare(lease, self._node, self._fetch_code))
         if self._stop or self._kill:
             raise _Withdrawn
         # The other nodes start once the port is known, and so find the run's folder made.
@@ -139,7 +139,7 @@ class Attempt:
                 if crashed_at is None and job.watch.first_crash():
                     crashed_at = now
             if care:
-                self._record(care.look(now))
+                self._journal.record(care.look(now))
             if self._kill or (care and care.must_end(now)):
                 return crashed_at is None
             if crashed_at is not None and now > crashed_at + AFTER_CRASH_SECONDS:
@@ -162,7 +162,7 @@ class Attempt:
         if job.is_watched():
             job.pulses = job.watch.pulse()
             self._publish(ranks=job.pulses, stalled_seconds=job.watch.stalled_seconds())
-            self._record(job.watch.warnings())
+            self._journal.record(job.watch.warnings())
         if self._capture is not None and self._capture != self._captured:
             number = self._captured = self._capture
             evidence = scrubbed(job.watch.capture(), self._redactor)
@@ -182,10 +182,10 @@ class Attempt:
         ending: list[Record] = []
         if care:
             ending += care.look(time.monotonic(), last=True)
-            if outcome := care.outcome(succeeded=job.exit_code == 0):
+            if outcome := care.outcome(succeeded=job.succeeded):
                 killed = True
                 ending.append(outcome)
-        if job.exit_code == 0:
+        if job.succeeded:
             return [*ending, Ended(exit_code=0)]
         if crash is None and not killed:
             crash = job.launcher_crash()
@@ -198,29 +198,12 @@ class Attempt:
                 "so it is stuck in the kernel, usually in a GPU driver or a network file system. "
                 "Its slots stay taken until it ends; the host may need a reboot."
             )
-            self._record([Notice(kind="unkillable", level="error", message=message)])
+            self._journal.record([Notice(kind="unkillable", level="error", message=message)])
             job.kill(patience=None)
 
     def _collect(self, job: Job) -> None:
-        self._record(job.take_records())
-        lines = job.logs.take()
-        if not self._spool.crowded:
-            self._spool.append(lines)
-        elif not self._logs_left_out:
-            message = (
-                f"Logs are being cut: the disk of worker {self._node.name} is full, and it has "
-                "too much to deliver. Metrics and checkpoints are still recorded."
-            )
-            self._record([Notice(kind="logs_cut", message=message)])
-        self._logs_left_out = self._spool.crowded
-
-    def _record(self, records: Iterable[Record]) -> None:
-        self._spool.append(
-            scrubbed(record, self._redactor)
-            if isinstance(record, Notice | Outcome | Ended)
-            else record
-            for record in records
-        )
+        self._journal.record(job.take_records())
+        self._journal.record_logs(job.logs.take())
 
     def _publish(self, **changes: object) -> None:
         before, self.pulse = self.pulse, self.pulse.model_copy(update=changes)
@@ -239,21 +222,10 @@ class Attempt:
                 message = (
                     f"The watchdog on {self._node.host} failed, and may miss a hang: {error!r}"
                 )
-                self._record([Notice(kind="watchdog_failed", message=message)])
+                self._journal.record([Notice(kind="watchdog_failed", message=message)])
 
 
 def _headline(pulse: AttemptPulse) -> object:
     """What is worth a heartbeat of its own when it changes."""
     started = sum(rank.pid is not None for rank in pulse.ranks)
     return pulse.master_port, pulse.stalled_seconds is None, started
-
-
-def _describe(ending: list[Record]) -> str:
-    for record in ending:
-        if isinstance(record, Outcome):
-            return f"{record.result}: {record.message}".removesuffix(": ")
-        if isinstance(record, Ended) and record.crash:
-            return f"failed in rank {record.crash.rank}: {record.crash.summary!r}"
-        if isinstance(record, Ended) and record.killed:
-            return "was killed"
-    return "ended"

@@ -69,6 +69,11 @@ class Job(ExitStack):
         """The launcher's, once every process of the job is gone."""
         return self._keeper.poll()
 
+    @property
+    def succeeded(self) -> bool:
+        """An `exit 0` among the setup lines is not success."""
+        return self.exit_code == 0 and self.folder.launched.exists()
+
     def is_watched(self) -> bool:
         """The watchdog starts after a script's setup lines, which may take any time."""
         if not self._attached and self.folder.launched.exists():
@@ -107,6 +112,8 @@ class Job(ExitStack):
         lines = [line for line in self.logs.tail(None) if line.strip()]
         who = "torchrun" if self.folder.launched.exists() else "script.setup"
         summary = f"{who} exited with status {self.exit_code}"
+        if self.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            summary, lines = f"{who} was killed by SIGKILL", []
         exceptions = [line for line in lines if _EXCEPTION_LINE.match(line)]
         if telling := exceptions or lines:
             summary += f": {telling[-1][:300]}"

@@ -1,25 +1,32 @@
 """An attempt's private folder on this node, through which the agent and the job talk."""
 
+import fcntl
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from stagewatch.protocol.job import JOB_FILE, RECORDS_FOLDER
 from stagewatch.stopping import LISTENING_FILE, STOP_FILE, STOPPING_FILE
 
+PREFIX = "stagewatch-attempt-"
+LAUNCH_FILE = "launch.sh"
 IN_MEMORY = "/dev/shm"
 """Never a network file system, and not full when the disk is."""
 
 
 class JobFolder:
     def __init__(self) -> None:
-        parent = IN_MEMORY if os.access(IN_MEMORY, os.W_OK) else None
-        self.path = Path(tempfile.mkdtemp(prefix="stagewatch-job-", dir=parent))
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=_parent()))
+        self._lock = os.open(self.path, os.O_RDONLY)
+        with suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.job = self.path / JOB_FILE
         self.stop = self.path / STOP_FILE
         self.listening = self.path / LISTENING_FILE
         self.stopping = self.path / STOPPING_FILE
+        self.launch = self.path / LAUNCH_FILE
         self.launched = self.path / "launched"
         """Made once a script's setup lines have run."""
         self.problem = self.path / "problem"
@@ -35,3 +42,19 @@ class JobFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._lock)
+
+
+def remove_abandoned() -> None:
+    """Free the folders of agents that were killed together with their keepers, as by Slurm."""
+    for path in _parent().glob(f"{PREFIX}*/{LAUNCH_FILE}"):  # It is written after the lock.
+        with suppress(OSError), ExitStack() as stack:
+            folder = os.open(path.parent, os.O_RDONLY | os.O_NOFOLLOW)
+            stack.callback(os.close, folder)
+            if os.fstat(folder).st_uid == os.getuid():
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path.parent)
+
+
+def _parent() -> Path:
+    return Path(IN_MEMORY if os.access(IN_MEMORY, os.W_OK) else tempfile.gettempdir())

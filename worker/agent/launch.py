@@ -8,6 +8,7 @@ abbreviation of its own options, and rewrite `$$`.
 """
 
 import shlex
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,7 +70,7 @@ def write_launch(
         opening, rank_words = _script_launch(lease, script, node)
     else:
         opening, rank_words = _trainer_launch(lease, node, folder)
-    rank_file, launch_file = folder.path / "rank.sh", folder.path / "launch.sh"
+    rank_file, launch_file = folder.path / "rank.sh", folder.launch
     # Slurm announces a preemption with SIGTERM to every process; the agent's is the one to act on.
     shielded = node.only_run is not None
     rank_lines = [
@@ -88,7 +89,7 @@ def write_launch(
     ]
     for file, lines in ((rank_file, rank_lines), (launch_file, launch_lines)):
         file.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return ["bash", str(launch_file)]
+    return [shutil.which("bash") or "bash", str(launch_file)]
 
 
 def _trainer_launch(lease: Lease, node: Node, folder: JobFolder) -> tuple[list[str], list[str]]:
@@ -128,7 +129,7 @@ def _script_launch(lease: Lease, script: ScriptSpec, node: Node) -> tuple[list[s
         lines.append(need(found, "python", script.python, "is not a program"))
     else:
         lines += [
-            "interpreter=$(command -v python)",
+            'interpreter=$(command -v python || echo "$python_before")',
             f'[ "$interpreter" != "$python_before" ] || interpreter={_quoted(sys.executable)}',
         ]
     # The ranks use torchrun's store, so it should be that of their own torch.

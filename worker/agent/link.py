@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -24,7 +27,13 @@ from .network import is_loopback
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = httpx.Timeout(30, connect=5)
+Answer = TypeVar("Answer")
+
+CALL_SECONDS = 30
+HEARTBEAT_SECONDS = 8
+"""Well below the service's patience, so that one swallowed heartbeat does not lose the worker."""
+IDLE_SECONDS = 4
+"""The server closes a connection after 5 idle seconds, which must not meet the next call."""
 WORTH_RETRYING = {httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS}
 
 
@@ -47,65 +56,79 @@ class Link:
         self._settings = settings
         self._worker_path = ""
         self._away = False
-        # Clusters often set http_proxy, and a proxy's loopback is not this machine's.
-        self._http = httpx.Client(timeout=TIMEOUT, trust_env=not is_loopback(self.url.host))
-
-    @property
-    def url(self) -> httpx.URL:
-        """Looked up anew each time, as a local server leaves its address only when it starts."""
-        text = self._settings.find_url()
-        try:
-            url = httpx.URL(text.rstrip("/"))
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host:
-            raise StagewatchError(f"STAGEWATCH_URL is {text!r}; give it as http://HOST:PORT")
-        return url
-
-    @property
-    def token(self) -> str:
-        return (self._settings.find_token() or "").strip()
+        self.token = ""
+        self._look_up()
+        self._http = httpx.Client(
+            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+            # Clusters often set http_proxy, and a proxy's loopback is not this machine's.
+            trust_env=not is_loopback(self.url.host),
+        )
 
     def register(self, registration: Registration) -> None:
-        answer = self._post("/v1/workers", registration)
-        self._worker_path = f"/v1/workers/{Registered.model_validate_json(answer).id}"
+        registered = self._call("/v1/workers", registration, Registered.model_validate_json)
+        self._worker_path = f"/v1/workers/{registered.id}"
 
     def beat(self, heartbeat: Heartbeat) -> Orders:
-        return Orders.model_validate_json(self._post(f"{self._worker_path}/heartbeat", heartbeat))
+        path = f"{self._worker_path}/heartbeat"
+        return self._call(path, heartbeat, Orders.model_validate_json, HEARTBEAT_SECONDS)
 
     def deliver(self, attempt_id: str, first: int, records: list[Record]) -> int:
         """Returns the number of the first record that the service does not have."""
         delivery = Delivery(attempt_id=attempt_id, first=first, records=records, clock=time.time())
-        answer = self._post(f"{self._worker_path}/records", delivery)
-        return Receipt.model_validate_json(answer).next
+        path = f"{self._worker_path}/records"
+        return self._call(path, delivery, Receipt.model_validate_json).next
 
     def send_evidence(self, captured: Captured) -> None:
-        self._post(f"{self._worker_path}/evidence", captured)
+        self._call(f"{self._worker_path}/evidence", captured, bytes)
 
     def fetch_code(self, sha256: str) -> bytes:
-        return self._call("GET", f"/v1/code/{sha256}")
+        return self._call(f"/v1/code/{sha256}", None, bytes)
 
-    def _post(self, path: str, message: BaseModel) -> bytes:
-        return self._call("POST", path, message.model_dump_json())
+    def _look_up(self) -> None:
+        self.url = _parse_url(self._settings.find_url())
+        self.token = (self._settings.find_token() or self.token).strip()
 
-    def _call(self, method: str, path: str, body: str | None = None) -> bytes:
-        headers = {b"Content-Type": b"application/json"}
-        if token := self.token:
-            headers[b"Authorization"] = f"Bearer {token}".encode()
-        try:
-            response = self._http.request(
-                method, f"{self.url}{path}", content=body, headers=headers
-            )
-        except httpx.HTTPError as error:
-            raise self._went_away(type(error).__name__) from error
+    def _call(
+        self,
+        path: str,
+        body: BaseModel | None,
+        parse: Callable[[bytes], Answer],
+        timeout: float = CALL_SECONDS,
+    ) -> Answer:
+        response = self._request(path, body, timeout)
         if response.is_server_error or response.status_code in WORTH_RETRYING:
             raise self._went_away(f"status {response.status_code}")
         if not response.is_success:
             raise self._refusal(response)
+        try:
+            answer = parse(response.content)
+        except ValidationError as error:
+            # Its text stays out of the log: a lease holds secrets.
+            raise self._went_away("its answer is not understood; is it a newer version?") from error
         if self._away:
             self._away = False
             log.info("The server at %s answers", self.url)
-        return response.content
+        return answer
+
+    def _request(self, path: str, body: BaseModel | None, timeout: float) -> httpx.Response:
+        if self._away:  # A local server leaves its address and token only when it starts.
+            with suppress(OSError, StagewatchError):
+                self._look_up()
+        headers = {b"Content-Type": b"application/json"}
+        if self.token:
+            headers[b"Authorization"] = f"Bearer {self.token}".encode()
+        try:
+            return self._http.request(
+                "POST" if body else "GET",
+                f"{self.url}{path}",
+                content=body.model_dump_json() if body else None,
+                headers=headers,
+                timeout=timeout,
+            )
+        except httpx.ConnectError as error:  # It tells a bad name or certificate from an outage.
+            raise self._went_away(str(error)) from error
+        except httpx.HTTPError as error:
+            raise self._went_away(type(error).__name__) from error
 
     def _refusal(self, response: httpx.Response) -> Exception:
         try:
@@ -122,3 +145,11 @@ class Link:
             self._away = True
             log.warning("Waiting for the server at %s (%s)", self.url, cause)
         return Away(cause)
+
+
+def _parse_url(text: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        url = httpx.URL(text.strip().rstrip("/"))
+        if url.scheme in ("http", "https") and url.host:
+            return url
+    raise StagewatchError(f"STAGEWATCH_URL is {text!r}; give it as http://HOST:PORT")

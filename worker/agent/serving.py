@@ -14,6 +14,7 @@ from stagewatch.settings import Settings
 from ..watchdog.ptrace import ptrace_problem
 from .agent import Agent
 from .claims import Claims
+from .job_folder import remove_abandoned
 from .link import Link
 from .network import own_address, resolve
 from .node import Node
@@ -58,6 +59,7 @@ def serve(
         )
         if problem := ptrace_problem():
             log.warning("%s", problem)
+        remove_abandoned()
         agent = Agent(node, link, folder / "spool")
         _leave_on_signals(agent, under_slurm=only_run is not None)
         agent.run()
