@@ -64,8 +64,7 @@ def _stacks(report: Report) -> Iterator[str]:
     stacks, left_out = outline.stacks(report, MOST_STACKS)
     for stack in stacks:
         yield f"#### {_prose(stack.heading)}{' (culprit)' if stack.culprit else ''}"
-        frames = (frame for stretch, _ in stack.stretches for frame in stretch)
-        yield _fenced(line for frame in frames for line in _frame(frame))
+        yield _fenced(line for frame in stack.frames for line in _frame(frame))
     if left_out:
         yield left_out
 

@@ -28,6 +28,7 @@ TITLES: dict[Cause, str] = {
     "undetermined": "The cause is undetermined",
 }
 DEVICE_WAIT = "only waits for the device"
+MOST_EXACT_CROWDS = 3
 MOST_CROWDS = 8
 MOST_COMPARED = 4
 MOST_EXCEPTIONS = 3
@@ -62,6 +63,10 @@ class Stack:
     stretches: list[tuple[list[StackFrame], bool]]
     """Frames, innermost first, and whether they are library code that can be folded away."""
 
+    @property
+    def frames(self) -> list[StackFrame]:
+        return [frame for stretch, _ in self.stretches for frame in stretch]
+
 
 def title(report: Report) -> str:
     if report.trigger == "dump" and not report.culprits:
@@ -71,9 +76,9 @@ def title(report: Report) -> str:
 
 def facts(report: Report) -> list[str]:
     """What goes beside the title."""
-    verdict = ["on request"] if report.trigger == "dump" else [report.status]
+    verdict: list[str] = ["on request" if report.trigger == "dump" else report.status]
     if report.trigger != "dump" or report.culprits:
-        verdict += [report.confidence, report.cause]
+        verdict += [f"confidence: {report.confidence}", f"cause: {report.cause}"]
     if report.step is not None:
         verdict.append(f"step {report.step:,}")
     if report.stalled_seconds is not None:
@@ -88,7 +93,7 @@ def without_numbers(text: str) -> str:
 
 def crowds(parties: Sequence[Party]) -> list[Crowd]:
     groups = _group_parties(parties, exact=True)
-    if len(groups) > MOST_CROWDS:
+    if len(groups) > MOST_EXACT_CROWDS:
         groups = _group_parties(parties, exact=False)
     if len(groups) <= MOST_CROWDS:
         return [_crowd(group) for group in groups]
@@ -136,7 +141,12 @@ def logs(report: Report) -> list[tuple[int, list[str]]]:
 
 
 def place(frame: StackFrame) -> str:
-    return f"{frame.file}:{frame.line}" if frame.line else frame.file
+    return _from_package(f"{frame.file}:{frame.line}" if frame.line else frame.file)
+
+
+def _from_package(path: str) -> str:
+    """Where a library is installed says nothing about a hang."""
+    return path.rpartition("-packages/")[2]
 
 
 def _group_parties(parties: Sequence[Party], *, exact: bool) -> list[list[Party]]:
@@ -151,7 +161,8 @@ def _crowd(parties: Sequence[Party]) -> Crowd:
     first = parties[0]
     alike = all(party.doing == first.doing for party in parties)
     doing = first.doing if alike else without_numbers(first.doing or "")
-    return Crowd(_who(parties), _where(parties), doing, first.location, first.source)
+    location = first.location and _from_package(first.location)
+    return Crowd(_who(parties), _where(parties), doing, location, first.source)
 
 
 def _who(parties: Sequence[Party]) -> str:
@@ -189,7 +200,7 @@ def _stack(group: StackGroup) -> Stack:
     ):
         frames = [frame for _, frame in numbered]
         stretches.append((frames, plain and len(frames) > 2))
-    return Stack(f"{who}, {group.thread}" if group.thread else who, group.culprit, stretches)
+    return Stack(f"{who} · {group.thread}" if group.thread else who, group.culprit, stretches)
 
 
 def _is_plain(frame: StackFrame) -> bool:

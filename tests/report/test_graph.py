@@ -45,4 +45,4 @@ def test_any_graph_is_drawn_whole_small_and_without_overlap(pairs, culprits):
     assert all((rank in culprits) == node.culprit for node in graph.nodes for rank in node.ranks)
     assert len(graph.nodes) <= MOST_ROWS * MOST_IN_A_ROW
     for a, b in combinations(picture.draw(graph).boxes, 2):
-        assert abs(a.x - b.x) > picture.WIDTH or abs(a.y - b.y) > picture.HEIGHT
+        assert abs(a.x - b.x) > a.width or abs(a.y - b.y) > picture.HEIGHT

@@ -28,9 +28,9 @@ class Page(HTMLParser):
         self.text += data
 
 
-def terminal(report):
+def terminal(report, full=True):
     console = Console(file=io.StringIO(), width=100)
-    console.print(render_text(report))
+    console.print(render_text(report, full=full))
     return console.file.getvalue()
 
 
@@ -64,11 +64,22 @@ def test_verdict_then_line_then_advice_then_victims_and_stacks(read):
     assert "1 stack of idle library threads" in text
 
 
-def test_thousands_of_ranks_stay_short(read):
-    text = read(samples.pipeline(stages=32, width=128))
-    assert "ranks 0-3967" in text
-    assert "more stacks" in text
-    assert len(text.split()) < 2500
+def test_thousands_of_ranks_stay_short():
+    report = samples.pipeline(stages=32, width=128)
+    for page in (markdown_page(report), Page(render_html(report))):
+        assert "ranks 0-3967" in page.text
+        assert "more stacks" in page.text
+        assert len(page.text.split()) < 2500
+
+
+def test_the_brief_text_fits_a_screen():
+    lines = terminal(samples.pipeline(stages=32, width=128), full=False).splitlines()
+    assert len(lines) <= 45
+    assert all(line == line.rstrip() for line in lines)
+    assert "--full" in lines[-1]
+    brief = terminal(samples.mismatch(), full=False)
+    assert "> save  train.py:41\n          dist.barrier()" in brief
+    assert "wrapper_5" not in brief
 
 
 def test_a_pasted_dump_without_ranks_names_the_process(read):

@@ -17,12 +17,10 @@ export class Chart {
   #cursor = null;
   #dragStart = null;
   #onZoom;
-  #format;
 
   /** `onZoom` gets a range of x, or null for the whole; without it the chart does not zoom. */
-  constructor(label, { onZoom, format = (value) => number(value, 6) } = {}) {
+  constructor(label, onZoom = null) {
     this.#onZoom = onZoom;
-    this.#format = format;
     const keys = `Arrow keys read values${onZoom ? "; plus and minus zoom, and 0 shows all" : ""}.`;
     this.element = h(
       "div.chart",
@@ -47,7 +45,7 @@ export class Chart {
 
   /** See drawing.js for what a plot holds. */
   set(plot) {
-    this.#plot = { xKind: "whole", ...plot, lines: plot.lines.filter((line) => line.xs.length) };
+    this.#plot = { xKind: "whole", marks: [], reach: [], ...plot, lines: plot.lines.filter((line) => line.xs.length) };
     this.#render();
   }
 
@@ -128,13 +126,13 @@ export class Chart {
       "div",
       null,
       line.label && [lineKey(line.colour), h("span.name", null, line.label)],
-      h("strong", null, this.#format(line.ys[index])),
+      h("strong", null, number(line.ys[index], 6)),
       h("span.muted", null, `step ${count(line.steps[index])}`),
     );
   }
 
   #nearMarks() {
     const isNear = (mark) => Math.abs(this.#frame.x.toPixel(mark.x) - this.#cursor) <= MARK_REACH;
-    return (this.#plot.marks ?? []).filter(isNear).slice(-3).map((mark) => h("div.muted", null, mark.label));
+    return this.#plot.marks.filter(isNear).slice(-3).map((mark) => h("div.muted", null, mark.label));
   }
 }

@@ -1,7 +1,8 @@
 // One chart's axes, lines and marks as SVG.
 //
-// A plot is {lines, marks, xKind, log, smoothing, zoom}. A line is {label, colour, steps, xs, ys},
-// where `colour` is a number; a mark is {x, kind, label}.
+// A plot is {lines, marks, xKind, log, smoothing, zoom, reach}. A line is {label, colour, steps,
+// xs, ys}, where `colour` is a number. A mark is {x, kind, label}. Without a zoom, the x axis holds
+// the lines, the marks and the positions in `reach`.
 
 import { svg } from "../lib/dom.js";
 import { padded, scale } from "./scale.js";
@@ -18,7 +19,7 @@ const MOST_DOTS = 30;
 
 /** The scales and the plot's frame for a chart of this size. */
 export function measure(plot, width, height) {
-  const [first, last] = plot.zoom ?? extent(plot.lines.flatMap((line) => line.xs));
+  const [first, last] = plot.zoom ?? whole(plot);
   const inView = (line) => line.ys.filter((_, i) => !(line.xs[i + 1] < first || line.xs[i - 1] > last));
   const values = plot.lines.flatMap(inView).filter(Number.isFinite);
   const positive = values.filter((value) => value > 0);
@@ -26,11 +27,16 @@ export function measure(plot, width, height) {
   const range = padded(kind, extent(kind === "log" ? positive : values) ?? [0, 1]);
   const bottom = height - MARGIN.bottom;
   const y = scale(kind, range, [bottom, MARGIN.top]);
-  const yTicks = y.ticks(Math.max(4, Math.floor(height / 36)));
+  const yTicks = y.ticks(Math.max(4, Math.floor(height / 30)));
   const left = 12 + 6.4 * Math.max(3, ...yTicks.map((tick) => tick.label.length));
   const right = width - MARGIN.right;
   const x = scale(plot.xKind, last > first ? [first, last] : [first - 1, last + 1], [left, right]);
   return { x, y, yTicks, left, right, top: MARGIN.top, bottom };
+}
+
+function whole({ lines, marks, reach }) {
+  const [first, last] = extent([...lines.flatMap((line) => line.xs), ...marks.map((mark) => mark.x), ...reach]);
+  return [first > 0 && first <= last / 2 ? 0 : first, last];
 }
 
 export function draw(plot, frame) {
@@ -38,7 +44,7 @@ export function draw(plot, frame) {
   const clip = { x: left - 4, width: right - left + 8, height: bottom + 4 };
   return [
     axes(frame),
-    marks(plot.marks ?? [], frame),
+    marks(plot.marks, frame),
     // A nested <svg> cuts off what lies outside a zoom.
     svg(
       "svg",
@@ -53,7 +59,9 @@ function axes({ x, y, yTicks, left, right, bottom }) {
     const at = Math.round(y.toPixel(value)) + 0.5;
     return [svg("path.grid", { d: `M${left} ${at}H${right}` }), svg("text.y", { x: left - 7, y: at + 4 }, label)];
   };
-  const xTicks = x.ticks(Math.max(3, Math.floor((right - left) / 62)));
+  const many = x.ticks(Math.max(3, Math.floor((right - left) / 48)));
+  const fits = many.every(({ label }) => (7 * label.length + 12) * many.length <= right - left);
+  const xTicks = many.filter((_, index) => fits || many.length < 3 || index % 2 === 0);
   return svg(
     "g.axes",
     null,

@@ -1,7 +1,5 @@
 // What the trainer's metrics are called on a page, and their order. Any other comes after them.
 
-import { bytes, number } from "../lib/format.js";
-
 const TITLES = new Map([
   ["loss", "Loss"],
   ["val_loss", "Validation loss"],
@@ -20,10 +18,7 @@ const SCHEDULED = new Set(["lr", "seq_len", "batch_size", "tokens", "samples"]);
 
 export const titleOf = (name) => TITLES.get(name) ?? name;
 export const isNoisy = (name) => !SCHEDULED.has(name);
-
-export function formatOf(name, digits) {
-  return (value) => (name.endsWith("_bytes") && Number.isFinite(value) ? bytes(value) : number(value, digits));
-}
+export const isBytes = (name) => name.endsWith("_bytes");
 
 export function inOrder(names) {
   const place = (name) => (TITLES.has(name) ? ORDER.indexOf(name) : ORDER.length);

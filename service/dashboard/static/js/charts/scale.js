@@ -41,7 +41,7 @@ function evenTicks(kind, low, high, most) {
   if (kind === "time") step = TIME_STEPS.find((s) => s >= least) ?? DAY * roundStep(Math.max(least / DAY, 1));
   const first = Math.ceil(low / step);
   const values = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
-  return values.map((value) => ({ value, label: kind === "time" ? duration(value) : label(value) }));
+  return kind === "time" ? values.map((value) => ({ value, label: duration(value) })) : labelled(values);
 }
 
 function logTicks(low, high, most) {
@@ -50,15 +50,21 @@ function logTicks(low, high, most) {
   const factors = Math.log10(high / low) * 2 <= most ? [1, 3] : [1];
   const values = powers.flatMap((power) => factors.map((f) => f * power)).filter((v) => v >= low && v <= high);
   const stride = Math.ceil(values.length / most);
-  return values.filter((_, i) => i % stride === 0).map((value) => ({ value, label: label(value) }));
+  return labelled(values.filter((_, i) => i % stride === 0));
 }
 
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 9 });
+const plain = new Intl.NumberFormat("en", { maximumSignificantDigits: 12 });
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 12 });
 
-/** Exact, unlike a metric's label: neighbouring ticks of a deep zoom must differ. */
-function label(tick) {
-  const value = Number(tick.toPrecision(10));
-  const size = Math.abs(value);
-  if (size >= 1e15 || (size > 0 && size < 1e-3)) return value.toExponential();
-  return size >= 1e4 ? compact.format(value) : String(value);
+/** Exact, so that the ticks of a deep zoom differ, and all in the notation that is shortest. */
+function labelled(values) {
+  const sizes = values.map(Math.abs).filter(Boolean);
+  let format = plain.format;
+  if (sizes.some((size) => size >= 1e4) && (sizes[0] >= 1e7 || values.every((v) => compact.format(v).length <= 6))) {
+    format = compact.format;
+  }
+  if (sizes.some((size) => size >= 1e15 || size < 1e-3)) {
+    format = (value) => (value ? Number(value.toPrecision(12)).toExponential() : "0");
+  }
+  return values.map((value) => ({ value, label: format(value) }));
 }

@@ -3,7 +3,7 @@
 import { $, h, show } from "../lib/dom.js";
 import { lineOf } from "./locate.js";
 
-const LEAST_LINES = 22;
+const LEAST_LINES = 16;
 
 export class Editor {
   #box = $("#spec");

@@ -24,7 +24,7 @@ function figures(plan) {
     ["Ranks", plan.ranks, count],
     ["Steps", plan.steps, count],
     ["Tokens", plan.tokens, number],
-    ["Memory per rank, estimated", peak, bytes],
+    ["Memory per rank", peak, (size) => `≈ ${bytes(size)}`],
     ["Checkpoint", plan.checkpoint_bytes, bytes],
     ["Layers per stage", plan.layers_per_stage.length ? plan.layers_per_stage : null, layers],
     ["Microbatches", plan.microbatches, count],

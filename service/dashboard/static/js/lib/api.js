@@ -1,5 +1,7 @@
 // Calls to the HTTP API, as the logged-in person.
 
+import { setClock } from "./clock.js";
+
 const { csrf, role, name } = document.body.dataset;
 
 export const mayChange = role === "admin" || role === "user";
@@ -63,6 +65,7 @@ async function call(address, options) {
     throw new Problem({ status: 0, detail: "The server does not answer." });
   };
   const response = await fetch(address, options).catch(unreachable);
+  setClock(response.headers.get("Date"));
   if (response.status === 401) {
     location.assign(`/login${query({ next: location.pathname + location.search })}`);
   }

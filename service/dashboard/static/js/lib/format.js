@@ -1,5 +1,7 @@
 // Numbers and times for people.
 
+import { secondsSince } from "./clock.js";
+
 export const NONE = "–";
 
 const whole = new Intl.NumberFormat("en");
@@ -17,14 +19,19 @@ export function number(given, digits = 4) {
   if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
   const rounded = Number(value.toPrecision(digits));
   if (size >= 1e15 || (size > 0 && size < 1e-3)) return rounded.toExponential();
-  if (size >= 1e5) return compact.format(value);
+  if (size >= 1e5 && digits < 6) return compact.format(value);
   return size >= 1000 ? whole.format(Math.round(value)) : String(rounded);
 }
 
-export function bytes(size) {
+/** The unit that suits this many bytes, as [size, name]. */
+export function byteUnit(size) {
   const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), 5);
-  const value = size / 1024 ** power;
-  return `${Number(value.toFixed(value < 10 ? 2 : 1))} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
+  return [1024 ** power, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]];
+}
+
+export function bytes(size) {
+  const [unit, name] = byteUnit(size);
+  return `${number(size / unit, 3)} ${name}`;
 }
 
 /** The two largest units, as in `3 h 20 min`. */
@@ -45,7 +52,7 @@ export function duration(seconds) {
 
 export function ago(time) {
   if (time == null) return NONE;
-  const seconds = (Date.now() - new Date(time)) / 1000;
+  const seconds = secondsSince(time);
   return seconds < 5 ? "just now" : `${duration(seconds).split(" ", 2).join(" ")} ago`;
 }
 

@@ -20,6 +20,7 @@ const STATES = {
   offline: ["neutral", "○"],
   waiting: ["warning", "…"],
   frozen: ["danger", "▲"],
+  silent: ["danger", "?"],
   exited: ["neutral", "✕"],
   info: ["neutral", "·"],
   warning: ["warning", "▲"],
@@ -56,6 +57,11 @@ export function table(columns, items, keyOf) {
       h("tbody", null, items.map((item) => h("tr", { "data-key": keyOf(item) }, row(item)))),
     ),
   );
+}
+
+/** A message of the server's, in which `backticks` mark code. */
+export function prose(text) {
+  return text.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? h("code", null, piece) : piece));
 }
 
 export const unseen = (text) => h("span.unseen", null, text);

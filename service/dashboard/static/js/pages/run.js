@@ -13,7 +13,7 @@ import { showHeader, showNotice } from "../run/header.js";
 import { showAttempts, showCheckpoints, showEvents, showGoodput, showReports } from "../run/history.js";
 import { LogView } from "../run/log-view.js";
 import { RankDrawer } from "../run/rank-drawer.js";
-import { RankGrid } from "../run/rank-grid.js";
+import { asKnownNow, RankGrid } from "../run/rank-grid.js";
 import { currentTab, setUpTabs } from "../run/tabs.js";
 
 const id = $("#run").dataset.id;
@@ -32,7 +32,7 @@ let awaitedDump = null;
 
 const TABS = {
   async overview() {
-    const ranks = await getAll(path`/v1/runs/${id}/ranks`);
+    const ranks = (await getAll(path`/v1/runs/${id}/ranks`)).map(asKnownNow);
     grid.show(ranks, run.state === "stalled" ? culprits : new Set());
     await drawer.show(ranks, events.reports[0], mayDump() ? dump : null);
   },

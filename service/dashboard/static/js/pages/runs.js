@@ -4,7 +4,7 @@ import { get, mayChange, path, query } from "../lib/api.js";
 import { $, h, show } from "../lib/dom.js";
 import { count, duration, number, NONE } from "../lib/format.js";
 import { debounce, live } from "../lib/live.js";
-import { badge, empty, since, table, unseen } from "../lib/parts.js";
+import { badge, empty, prose, since, table, unseen } from "../lib/parts.js";
 import { bind, view } from "../lib/view.js";
 import { progress } from "../run/progress.js";
 
@@ -75,7 +75,7 @@ function name(run) {
   return [
     h("a.name", { href: path`/runs/${run.id}` }, run.name),
     run.attempt > 1 && h("span.muted.aside", null, `attempt ${run.attempt}`),
-    NEEDS_A_REASON.has(run.state) && run.reason && h("div.reason", { title: run.reason }, run.reason),
+    NEEDS_A_REASON.has(run.state) && run.reason && h("div.reason", { title: run.reason }, prose(run.reason)),
   ];
 }
 

@@ -3,7 +3,7 @@
 import { path } from "../lib/api.js";
 import { $, h, show } from "../lib/dom.js";
 import { count, counted, duration, NONE, number, percent } from "../lib/format.js";
-import { badge, since } from "../lib/parts.js";
+import { badge, prose, since } from "../lib/parts.js";
 import { goodputShare, progress } from "./progress.js";
 
 const REASON_TONES = { stalled: "danger", failed: "danger", queued: "neutral", paused: "neutral", stopping: "warning" };
@@ -29,7 +29,7 @@ function figures(run) {
     ["Step", run.total_steps ? progress(run) : count(run.step)],
     took ? ["Took", duration(took)] : ["Time left", run.state === "running" ? duration(run.seconds_left) : NONE],
     ["Loss", number(run.latest.loss)],
-    ["Tokens per second", number(run.latest.tokens_per_second)],
+    ["Tokens/s", number(run.latest.tokens_per_second)],
     ["Tokens", number(run.latest.tokens)],
     ["Goodput", percent(goodputShare(run))],
   ];
@@ -43,12 +43,12 @@ export function showNotice(run, hang) {
   const isPresent = hang?.attempt === run.attempt && hang.kind !== "hang_recovered";
   if (tone === "danger" && isPresent) {
     const text = run.state === "stalled" ? hang.message : run.reason;
-    show($("#notice"), notice(tone, h("p", null, text), link("button.grave")));
+    show($("#notice"), notice(tone, h("p", null, prose(text)), link("button.grave")));
   } else if (tone && run.reason) {
-    show($("#notice"), notice(tone, h("p", null, run.reason), run.state === "queued" && h("a.button", { href: "/workers" }, "See the workers")));
+    show($("#notice"), notice(tone, h(tone === "danger" ? "p" : "p.sentence", null, prose(run.reason)), run.state === "queued" && h("a.button", { href: "/workers" }, "See the workers")));
   } else if (hang && hang.kind !== "hang_recovered") {
     const when = h("span.muted", null, "Last hang, ", since(hang.time), ": ");
-    show($("#notice"), notice("warning", h("p", null, when, hang.message), link("button")));
+    show($("#notice"), notice("warning", h("p", null, when, prose(hang.message)), link("button")));
   } else {
     show($("#notice"));
   }

@@ -2,9 +2,10 @@
 
 import { button } from "../lib/actions.js";
 import { getAll, mayChange, mayControl, path, send } from "../lib/api.js";
+import { secondsSince } from "../lib/clock.js";
 import { $, h, show } from "../lib/dom.js";
 import { bytes, count, duration, moment, NONE, number } from "../lib/format.js";
-import { badge, empty, since, table, unseen } from "../lib/parts.js";
+import { badge, empty, prose, since, table, unseen } from "../lib/parts.js";
 import { clone } from "./controls.js";
 
 const EVENTS_AT_A_TIME = 200;
@@ -19,7 +20,7 @@ export function showEvents(events) {
   const columns = [
     ["Time", (event) => moment(event.time), "muted tight wide"],
     ["Event", kindBadge, "tight"],
-    ["What happened", (event) => [event.message, event.data.report_id && [" ", reportLink(event, "Report")]], "lead prose"],
+    ["What happened", (event) => [prose(event.message), event.data.report_id && [" ", reportLink(event, "Report")]], "lead prose"],
     ["Step", (event) => count(event.step), "number"],
     ["Attempt", (event) => count(event.attempt), "number wide"],
     ["By", (event) => event.actor ?? NONE, "muted tight wide"],
@@ -37,7 +38,7 @@ export function showEvents(events) {
 
 export async function showAttempts(run) {
   const attempts = await getAll(path`/v1/runs/${run.id}/attempts`);
-  const seconds = ({ started_at: start, ended_at: end }) => ((end ? new Date(end) : Date.now()) - new Date(start)) / 1000;
+  const seconds = ({ started_at: start, ended_at: end }) => secondsSince(start) - (end ? secondsSince(end) : 0);
   const workers = ({ workers: names }) => (names.length > 3 ? `${names.length} workers` : names.join(", "));
   const columns = [
     ["Attempt", (attempt) => attempt.number, "tight"],

@@ -58,6 +58,7 @@ function describe(rank) {
     ["Host", rank.host],
     ["Worker", rank.worker],
     ["Process", rank.pid ?? NONE],
+    ["Last heard", since(rank.last_heartbeat)],
     ["Last progress", since(rank.last_progress)],
   ];
 }
@@ -80,7 +81,7 @@ function frame({ kind, function: name, file, line, source, device_wait: waitsFor
     null,
     h("span.function", null, name),
     " ",
-    h("span.place", null, line ? `${file}:${line}` : file),
+    h("span.place", null, file.split("-packages/").at(-1), line ? `:${line}` : null),
     waitsForDevice && h("span.badge.warning.aside", null, "only waits for the device"),
     kind === "user" && source && h("span.line", null, source.trim()),
   );

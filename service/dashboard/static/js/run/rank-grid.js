@@ -1,13 +1,21 @@
 // The ranks as cells, a column for each pipeline stage. The more ranks, the smaller the cells.
 
+import { secondsSince } from "../lib/clock.js";
 import { $, h, show } from "../lib/dom.js";
 import { count, percent } from "../lib/format.js";
 import { badge, empty, stateShape } from "../lib/parts.js";
 
 const SIZES = [[16, "tiles"], [256, "cells"], [1024, "small"], [Infinity, "tiny"]];
 const SHADES = 5;
-const MOST_NAMED = 8;
-const STATE_NAMES = ["running", "waiting", "starting", "frozen", "exited"];
+const MOST_NAMED = 4;
+const STATE_NAMES = ["running", "waiting", "starting", "frozen", "silent", "exited"];
+const SILENT_AFTER = 30;
+
+/** What a worker last said of a rank is not shown as its state once the worker has gone quiet. */
+export function asKnownNow(rank) {
+  const isStale = rank.last_heartbeat && secondsSince(rank.last_heartbeat) > SILENT_AFTER;
+  return isStale && !["frozen", "exited"].includes(rank.state) ? { ...rank, state: "silent" } : rank;
+}
 
 export class RankGrid {
   #grid = $("#rank-grid");
@@ -61,23 +69,24 @@ export class RankGrid {
     if (cell.title === title) return;
     cell.title = cell.ariaLabel = title;
     cell.className = `rank ${rank.state} shade-${shade}${isCulprit ? " blamed" : ""}`;
-    if (size === "cells") show(cell, ["running", "starting"].includes(rank.state) ? rank.rank : stateShape(rank.state));
+    if (size === "cells") show(cell, ["running", "waiting", "starting"].includes(rank.state) ? rank.rank : stateShape(rank.state));
     if (size !== "tiles") return;
     show(
       cell,
       h("strong", null, `Rank ${rank.rank}`),
-      h("span.state", null, `${stateShape(rank.state)} ${state}`),
-      h("span.muted", null, rank.phase),
+      h("span.state", null, `${stateShape(rank.state)} ${rank.state}`),
+      isCulprit ? h("span", null, "culprit") : h("span.muted", null, rank.phase),
       h("span.muted", null, waits),
     );
   }
 
   /** Small cells are hard to hit, so the ranks that matter are named as well. */
   #trouble(ranks, culprits) {
-    const troubled = ranks.every((rank) => rank.state === "exited") ? [] : ["frozen", "exited"];
-    const odd = ranks.filter((rank) => culprits.has(rank.rank) || troubled.includes(rank.state));
-    const link = ({ rank, state, host }) =>
-      h("button.risky", { onclick: () => this.#onChoose(rank) }, `Rank ${rank} on ${host}: ${culprits.has(rank) ? "culprit" : state}`);
+    const label = ({ rank, state }) => (culprits.has(rank) ? "culprit" : state);
+    const worstFirst = ranks.every((rank) => rank.state === "exited") ? [] : ["culprit", "frozen", "exited", "silent"];
+    const odd = worstFirst.flatMap((kind) => ranks.filter((rank) => label(rank) === kind));
+    const link = (rank) =>
+      h("button.risky", { onclick: () => this.#onChoose(rank.rank) }, `Rank ${rank.rank} on ${rank.host}: ${label(rank)}`);
     return [odd.slice(0, MOST_NAMED).map(link), odd.length > MOST_NAMED && `and ${count(odd.length - MOST_NAMED)} more`];
   }
 
