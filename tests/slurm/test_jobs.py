@@ -141,7 +141,7 @@ def test_a_job_moves_off_a_quarantined_node(slurm, cluster, tmp_path):
     (blamed,) = client.ranks(run)
     os.kill(blamed.pid, signal.SIGSTOP)
     until(client, run, lambda: client.ranks(run)[0].host != blamed.host, "another node")
-    assert slurm.field(job, "ExcNodes") == blamed.host
+    assert slurm.call("squeue", "-h", f"--jobs={job}", "-o", "%x") == blamed.host
 
 
 @pytest.mark.parametrize("side", ["slurm", "stagewatch"])

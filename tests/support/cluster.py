@@ -25,6 +25,7 @@ class Cluster:
         self.environment = {
             **{key: value for key, value in os.environ.items() if "STAGEWATCH_" not in key},
             "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",  # Several workers share these cores.
             **variables(home=self.home, url=self.url, token=TOKEN, **settings),
         }
         self.client = Client(self.url, TOKEN)
