@@ -63,16 +63,19 @@ def resume(tx: Tx, run: Row, overrides: Mapping[str, Any], actor: str) -> None:
 
 
 def dump(tx: Tx, run: Row, actor: str) -> str:
-    """Order a capture, and return the id that its report will have."""
+    """Order a capture, and return the id of its report. A stalled run's own report is renewed."""
     attempt = attempts.live(tx, run.id)
     if attempt is None or attempt.want == "kill":
         raise Conflict(f"run {run.id} is {run.state}, so it has no ranks to capture")
     capture = captures.pending(tx, attempt.id)
     if capture and capture.trigger == "dump":
         return str(capture.report_id)
-    report_id = new_id()
-    stalls = [node.stalled_seconds or 0 for node in attempts.nodes(tx, attempt.id)]
-    captures.order(tx, attempt.id, "dump", report_id, max(stalls) if attempt.stall_id else None)
+    if run.state == "stalled":
+        report_id = str(attempt.stall_id)
+        tx.update(tables.attempts, attempt.id, next_capture_at=0)
+    else:
+        report_id = new_id()
+        captures.order(tx, attempt.id, "dump", report_id, None)
     message = f"{actor} asked for the ranks' stacks"
     events.record(tx, run.id, "dump_requested", message, actor=actor, data={"report_id": report_id})
     return report_id

@@ -25,6 +25,7 @@ from .state import change_state
 
 CLAIM_SECONDS = 60
 """After this long, another server may take over a capture."""
+RETRY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,13 @@ def review_captures(service: Service) -> None:
     for capture in finished:
         with service.db.write(durable=False) as tx:
             claimed = _claim(tx, capture)
-        if claimed:
+        if not claimed:
+            continue
+        try:
             _review(service, capture)
+        except Exception:
+            _try_afresh(service, capture)
+            raise
 
 
 def _finished(tx: Tx, settings: ServiceSettings) -> list[Row]:
@@ -66,14 +72,26 @@ def _same(capture: Row) -> sa.ColumnElement[bool]:
     return sa.and_(table.c.attempt_id == capture.attempt_id, table.c.number == capture.number)
 
 
+def _is_current(tx: Tx, capture: Row) -> bool:
+    return tx.one(tables.captures.select().where(_same(capture))) is not None
+
+
 def _claim(tx: Tx, capture: Row) -> bool:
     free = tables.captures.update().where(_same(capture), tables.captures.c.claimed_until < tx.now)
     return tx.execute(free, {"claimed_until": tx.now + CLAIM_SECONDS}).rowcount == 1
 
 
+def _try_afresh(service: Service, capture: Row) -> None:
+    """Evidence that broke the diagnosis would break it again; new evidence may not."""
+    with service.db.write() as tx:
+        if _is_current(tx, capture):
+            captures.drop(tx, capture.attempt_id)
+            tx.update(tables.attempts, capture.attempt_id, next_capture_at=tx.now + RETRY_SECONDS)
+
+
 def _review(service: Service, capture: Row) -> None:
     with service.db.read() as tx:
-        if not tx.one(tables.captures.select().where(_same(capture))):
+        if not _is_current(tx, capture):
             return
         case = _case(tx, capture)
     if capture.trigger == "dump":
@@ -83,7 +101,7 @@ def _review(service: Service, capture: Row) -> None:
         report, wait = review.report, review.next_capture_in
     compressed = reports.compress(case.bundle)
     with service.db.write() as tx:
-        if not tx.one(tables.captures.select().where(_same(capture))):
+        if not _is_current(tx, capture):
             return
         captures.drop(tx, capture.attempt_id)
         attempt = tx.get(tables.attempts, capture.attempt_id)

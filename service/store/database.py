@@ -6,6 +6,7 @@ short, and slow work happens between two of them. Readers see a snapshot and wai
 """
 
 import secrets
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -142,5 +143,13 @@ def _engine(address: str) -> sa.Engine:
 
 def _configure_sqlite(connection: Any, _record: object) -> None:
     connection.isolation_level = None  # `read` and `write` say BEGIN themselves.
-    connection.execute("PRAGMA journal_mode=WAL")
     connection.execute("PRAGMA foreign_keys=ON")
+    # Of two processes that switch a new file to WAL at once, one is refused without a wait.
+    for tries_left in reversed(range(50)):
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not tries_left:
+                raise
+            time.sleep(0.1)

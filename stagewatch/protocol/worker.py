@@ -11,7 +11,7 @@ Orders state what should be, and are repeated until it is so: a lost reply does 
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from stagewatch.config.spec import RunSpec
 from stagewatch.diagnosis.evidence import NodeEvidence
@@ -50,7 +50,7 @@ class AttemptPulse(Message):
     master_port: int | None = None
     """Node 0 picks it; the other nodes get their leases once the service knows it."""
     ranks: list[RankPulse] = Field(default_factory=list)
-    stalled_seconds: float | None = None
+    stalled_seconds: FiniteFloat | None = None
     """The time since progress on this node, once that is several times the job's usual gap."""
 
 
@@ -122,7 +122,7 @@ class LogLines(Message):
     type: Literal["log"] = "log"
     rank: int | None
     """None for the launcher's own output."""
-    time: float
+    time: FiniteFloat
     lines: list[str]
 
 
@@ -148,7 +148,7 @@ class Delivery(Message):
     attempt_id: str
     first: int = Field(ge=0)
     records: list[Record]
-    clock: float | None = None
+    clock: FiniteFloat | None = None
     """The worker's time when it sends this, by which the service corrects the records' times."""
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from stagewatch.diagnosis import policy
 from stagewatch.diagnosis.evidence import Bundle
 from stagewatch.service.runs.notices import compare_nodes
 from tests.service.harness import Job, script_spec, trainer_spec
@@ -22,6 +23,7 @@ def test_a_frozen_rank_gets_one_report_from_all_nodes_and_a_restart(api):
     assert [(party["rank"], party["host"]) for party in report["culprits"]] == [(3, "b-host")]
     assert {rank for group in report["stacks"] for rank in group["ranks"]} == {0, 1, 2, 3}
     assert a.orders.interval < 1
+    assert run.do("dump")["report_id"] == report["id"]
 
     api.advance(30, step=2)
     (confirmed,) = run.items("reports")
@@ -202,3 +204,15 @@ def test_a_straggler_that_only_all_nodes_together_show_is_told_once(api):
     compare_nodes(api.service)
     compare_nodes(api.service)
     assert [event["data"]["ranks"] for event in run.items("events", kind="straggler")] == [[3]]
+
+
+def test_a_diagnosis_that_fails_is_tried_again_on_new_evidence(api, monkeypatch):
+    worker = api.worker()
+    run = api.start(script_spec(ranks=4))
+    worker.job.stall(frozen=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(policy, "review", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            api.settle()
+    api.advance(20)
+    assert [report["cause"] for report in run.items("reports")] == ["rank_frozen"]
