@@ -88,6 +88,7 @@ def test_two_torchruns_find_each_other_without_slurm(tmp_path):
     (report,) = [report for report in nodes[0].reports() if report["status"] != "recovered"]
     assert (report["confidence"], culprits(report)) == ("proven", [2, 3])
     assert sorted(victim["rank"] for victim in report["victims"]) == [0, 1]
+    assert "Connection closed" not in nodes[0].stderr + nodes[1].stderr
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Runs a command under guard, again if asked to, in step with the job's other nodes."""
 
-import socket
 import time
 import traceback
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from stagewatch.protocol.ranks import Crash
 
 from .background import in_background
 from .guard import Guard
+from .host import host_name
 from .launch import Launch
 from .node import NodeWatch
 from .ptrace import ptrace_problem
@@ -20,6 +20,7 @@ from .team import LOST_SECONDS, Outcome, Team
 
 HUNG = 124
 TICK_SECONDS = 0.5
+FREEZE_SECONDS = 3.0
 FAILED_PEER_SECONDS = 5.0
 """How long ranks get to print their own errors, once another node's part has failed."""
 
@@ -49,7 +50,7 @@ class _Attempts:
         self._options = options
         self._reports = reports
         self._relay = relay
-        self._host = socket.gethostname()
+        self._host = host_name()
         self._team = Team(reports.path, self._host)
         self._faults: set[str] = set()
 
@@ -78,10 +79,20 @@ class _Attempts:
         )
         launch = Launch(options.command, me.attempt, self._relay, make_node)
         me.outcome, status = self._follow(launch)
+        if me.outcome == "hung":
+            launch.node.freeze()
+            self._wait_for_peers_to_freeze()
         self._team.exchange()
         launch.close()
         me.ended = True
         return status
+
+    def _wait_for_peers_to_freeze(self) -> None:
+        """Else their ranks would bury the report under errors about closed connections."""
+        deadline = time.monotonic() + FREEZE_SECONDS
+        while self._team.running() and time.monotonic() < deadline:
+            self._team.exchange()
+            time.sleep(0.1)
 
     def _follow(self, launch: Launch) -> tuple[Outcome, int]:
         guard = Guard(launch.node, self._team, self._reports, self._options.kill_after)

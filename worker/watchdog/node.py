@@ -114,6 +114,13 @@ class NodeWatch:
         self._warned.update(new)
         return list(new.values())
 
+    def freeze(self) -> None:
+        """Stop the ranks, ahead of their end."""
+        for probed in self.roster.ranks.values():
+            with contextlib.suppress(psutil.Error):
+                if probed.process:
+                    probed.process.suspend()
+
     def end(self) -> None:
         """Kill the launcher, the ranks and their descendants, and wait until they are gone."""
         self.roster.refresh()

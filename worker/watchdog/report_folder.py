@@ -10,9 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
+from stagewatch.cli.display import terminal
 from stagewatch.diagnosis.evidence import Bundle
 from stagewatch.errors import StagewatchError
 from stagewatch.report.html import render_html
@@ -29,7 +30,7 @@ def say(message: str) -> None:
 
 
 def _show(content: RenderableType, soft_wrap: bool = False) -> None:
-    console = Console(stderr=True)
+    console = terminal(stderr=True)
     with console.capture() as rendered:
         console.print(content, soft_wrap=soft_wrap)
     with contextlib.suppress(OSError):  # A closed or full stream is no reason to stop guarding.
