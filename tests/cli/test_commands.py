@@ -96,8 +96,8 @@ def test_dump_pause_resume_cancel_and_delete(cluster, tmp_path):
     client = cluster.client
     run = client.submit(script_spec(tmp_path, "stagewatch.log(step=1, loss=1); time.sleep(600)"))
     until(client, run, lambda: client.run(run).step, "a step")
-    assert "train.py" in cluster.cli("dump", run.id, "--html", tmp_path / "dump.html").stdout
-    assert "train.py" in (tmp_path / "dump.html").read_text()
+    assert "train.py" in cluster.cli("dump", run.id).stdout
+    assert "</html>" in cluster.cli("report", run.id, "--html").stdout
     assert json.loads(cluster.cli("report", run.id, "--json").stdout)["trigger"] == "dump"
     assert json.loads(cluster.cli("pause", run.id, "--wait", "--json").stdout)["state"] == "paused"
     assert cluster.cli("resume", run.id, "--set", "script.ranks_per_node=64").returncode == 0
