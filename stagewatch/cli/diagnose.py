@@ -42,6 +42,7 @@ def diagnose(
     html: Annotated[
         bool, typer.Option("--html", help="Print it as one self-contained HTML page.")
     ] = False,
+    full: Annotated[bool, typer.Option("--full", help="Print every frame of every stack.")] = False,
 ) -> None:
     """Say why a job hung, from py-spy dumps, faulthandler output, NCCL logs or a saved bundle."""
     from rich.console import Console
@@ -62,7 +63,7 @@ def diagnose(
     elif markdown or html:
         print(render_markdown(report) if markdown else render_html(report))
     else:
-        Console().print(render_text(report))
+        Console().print(render_text(report, full=full))
 
 
 def _sources(paths: list[Path]) -> Iterator[tuple[str, str]]:

@@ -80,8 +80,8 @@ _SIGNS = (
     _sign(
         "io_stall",
         "waiting for the network",
-        r"(?:socket|ssl)\.py:|(?:http|urllib3?|requests|httpcore|botocore|s3fs)/",
-        r"\.(?:recv|recv_into|recvfrom|sendall|accept|connect)\(",
+        r"(?:socket|ssl|selectors)\.py:|(?:http|urllib3?|requests|httpcore|botocore|s3fs)/",
+        r"\.(?:recv|recv_into|recvfrom|sendall|accept|connect)\(|\bselect\.select\(",
         r"sk_wait|tcp_|inet_csk|unix_stream|(?:__libc_)?(?:recv|connect|accept4?)$",
     ),
     _sign(

@@ -77,11 +77,11 @@ def _report(
     blamed = sorted(culprits, key=lambda rank: rank.number)
     victims = _victims(bundle, graph, culprits)
     holds_up = bundle.builtin_trainer or any(f.holds_up for f in (*leading, *further))
-    others = [f for f in (*leading[1:], *further) if f.cause != "undetermined" or not bundle.pasted]
+    others = [f for f in (*leading, *further) if _is_news(f, first)]
     return Report(
         cause=first.cause,
         confidence=first.confidence,
-        summary=_summary(first, blamed, victims),
+        summary=_summary(first, leading, blamed, victims),
         advice=first.advice,
         culprits=[culprits[rank] for rank in blamed],
         victims=victims,
@@ -91,7 +91,7 @@ def _report(
         exceptions=details.shown_exceptions(list(dict.fromkeys([*blamed, *job.ranks]))),
         notes=[
             *first.notes,
-            *(f"Also: {finding.summary}" for finding in others[:MOST_NOTED_FINDINGS]),
+            *(finding.summary for finding in others[:MOST_NOTED_FINDINGS]),
             *details.evidence_notes(capture, job),
         ],
         logs={r.number: r.evidence.log_tail for r in blamed[:MOST_LOGS] if r.evidence.log_tail},
@@ -109,10 +109,20 @@ def _victims(bundle: Bundle, graph: WaitGraph, culprits: dict[Rank, Party]) -> l
     return seen + [party for rank, party in logged.items() if rank not in known]
 
 
-def _summary(first: Finding, blamed: list[Rank], victims: list[Party]) -> str:
+def _is_news(finding: Finding, first: Finding) -> bool:
+    """False for the first finding's fault on further ranks, as in the rest of a tensor group."""
+    places = [{party.location for party in f.culprits.values()} for f in (finding, first)]
+    repeats = finding.cause == first.cause and places[0] == places[1]
+    return not repeats and finding.cause != "undetermined"
+
+
+def _summary(
+    first: Finding, leading: list[Finding], blamed: list[Rank], victims: list[Party]
+) -> str:
     if others := [rank for rank in blamed if rank not in first.culprits]:
-        also = subject(others, "holds", "hold")
-        return f"{first.summary} {sentence(f'{also} the job up too')}"
+        news = [finding for finding in leading if _is_news(finding, first)]
+        more = f"{subject(others, 'has', 'have')} {'another' if news else 'the same'} fault"
+        return f"{first.summary} {news[0].summary if len(news) == 1 else sentence(more)}"
     if not victims or not blamed or first.mismatch or first.proof != "none":
         return first.summary
     numbers = [victim.rank for victim in victims if victim.rank is not None]

@@ -3,7 +3,6 @@
 With a node for each block, a collective of n ranks costs n edges and not n squared.
 """
 
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -38,6 +37,9 @@ class Block:
     on: list[Rank] = field(default_factory=list)
     mismatch: Mismatch | None = None
     waiters: list[tuple[Rank, Call | None]] = field(default_factory=list)
+    queued: list[Rank] = field(default_factory=list)
+    """Ranks that look queued while others are absent. That may be an illusion of side streams,
+    so they are no edges, and only serve to describe a deadlock that is known without them."""
 
     @property
     def needs_all(self) -> bool:
@@ -89,33 +91,6 @@ class WaitGraph:
                 if len(component) > 1 and knotted.isdisjoint(component):
                     yield component
 
-    def short_cycle(self, knot: set[Node]) -> list[tuple[Rank, Block]]:
-        """A short cycle in a knot. A rank that broke the job's order lies on every cycle."""
-        ranks = [node for node in knot if isinstance(node, Rank)]
-        first = self._cycle_through(min(ranks, key=lambda rank: rank.number), knot)
-        return min([first, *(self._cycle_through(rank, knot) for rank, _ in first[1:8])], key=len)
-
-    def _cycle_through(self, start: Rank, knot: set[Node]) -> list[tuple[Rank, Block]]:
-        reached_by: dict[Rank, tuple[Rank, Block]] = {}
-        crossed: set[Block] = set()
-        frontier = deque([start])
-        while frontier and start not in reached_by:
-            rank = frontier.popleft()
-            for block in self.blocks_of[rank]:
-                if block not in knot or block in crossed:
-                    continue
-                # A wait for any source lists the waiter too, which is no cycle by itself.
-                if rank is not start:
-                    crossed.add(block)
-                for needed in block.on:
-                    if needed in knot and needed not in reached_by and needed is not rank:
-                        reached_by[needed] = rank, block
-                        frontier.append(needed)
-        cycle = [reached_by.get(start, (start, self.blocks_of[start][0]))]
-        while cycle[-1][0] is not start:
-            cycle.append(reached_by[cycle[-1][0]])
-        return cycle[::-1]
-
     def _edges(self) -> Iterator[tuple[Node, Node]]:
         for rank, blocks in self.blocks_of.items():
             yield from ((rank, block) for block in blocks)
@@ -147,11 +122,10 @@ class WaitGraph:
         if (mismatch := disagreement(meeting.made)) and cannot_complete(mismatch):
             return Block("mismatch", call.op, mismatch=mismatch)
         unfinished = [(other, its) for other, its in meeting.made if its.state != "done"]
+        queued = [r for r, its in unfinished if self.holds[r].is_queued(r, its)]
         if absent := meeting.absent + [r for r, _ in unfinished if r.condition != "live"]:
-            return Block("absent", call.op, absent)
-        if queued := [r for r, its in unfinished if self.holds[r].is_queued(r, its)]:
-            return Block("queued", call.op, queued)
-        return Block("in_flight", call.op)
+            return Block("absent", call.op, absent, queued=queued)
+        return Block("queued" if queued else "in_flight", call.op, queued)
 
     def _any_source_block(self, rank: Rank, call: Call) -> Block:
         members = [self.job[member] for member in rank.members(call)]

@@ -7,13 +7,14 @@ import re
 from collections.abc import Hashable, Iterable
 
 from . import frames as stack
-from .evidence import Thread
+from .evidence import Call, Thread
 from .findings import Finding
 from .graph import WaitGraph
 from .job import Job, Rank
 from .phrases import at, who
 
-_TIMED_WAIT = re.compile(r"\.wait\(\s*[^)\s]")
+_TIMED_WAIT = re.compile(r"\.wait\(\s*[^)\s]|\btimeout=")
+SHORT_TIMEOUT = 120
 
 
 def obstacle(finding: Finding, graph: WaitGraph) -> str | None:
@@ -56,7 +57,8 @@ def _unrest(rank: Rank, graph: WaitGraph, on_host_too: bool) -> str | None:
         which = f"thread `{thread.name}`" if thread.name else "another thread"
         return f"{which} of {name}{at(stack.own_line(thread.frames))} could still act"
     line = stack.own_line(frames)
-    if line and _TIMED_WAIT.search(line.source or ""):
+    timed = line is not None and _TIMED_WAIT.search(line.source or "")
+    if timed or any(_gives_up_soon(rank, call) for call in hold.calls):
         return f"the wait of {name}{at(line)} has a time limit"
     blocked = [call for call in rank.unfinished if call.state == "blocked"]
     if blocked and (all(map(rank.on_main_thread, blocked)) or stack.in_backward(frames)):
@@ -66,6 +68,15 @@ def _unrest(rank: Rank, graph: WaitGraph, on_host_too: bool) -> str | None:
     if on_device and rank.stands_still and (stack.waits_for_device(frames) or not on_host_too):
         return None
     return f"the main thread of {name}{at(line)} could still act"
+
+
+def _gives_up_soon(rank: Rank, call: Call) -> bool:
+    """A group with a shorter timeout than the others may be meant to fail, and be caught."""
+    timeouts = {
+        name: group.timeout for name, group in rank.evidence.groups.items() if group.timeout
+    }
+    own = timeouts.get(call.group)
+    return own is not None and own <= SHORT_TIMEOUT < max(timeouts.values())
 
 
 def _restless_thread(rank: Rank) -> Thread | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from stagewatch.report.model import Party
 
+from ..cycles import Cycle, shortest_cycles
 from ..evidence import Call
 from ..findings import Finding
 from ..graph import Block, Node, WaitGraph
@@ -14,8 +15,6 @@ from ..phrases import at, call_in_group, call_name, line_of, listing, party, sen
 from . import exceptions, habits, mismatches
 from .advice import ADVICE
 
-# In a larger knot most ranks only pass the wait on, and one short cycle says more.
-LARGEST_KNOT = 16
 LONGEST_CHAIN = 4
 
 
@@ -53,9 +52,10 @@ def _of_knot(graph: WaitGraph, knot: set[Node]) -> Finding:
     unfinished = ((rank, call) for rank in ranks for call in graph.holds[rank].calls)
     if unrecorded := [block for block in blocks if block.kind == "unrecorded"]:
         return _or_exception(graph, ranks, _of_unrecorded(graph, ranks, unrecorded[0]))
+    cycles = shortest_cycles(graph, knot, ranks)
     mismatch = mismatches.first_in_history(graph.job, unfinished)
-    mismatch = mismatch or _across_groups(graph.short_cycle(knot))
-    finding = mismatches.explain(mismatch) if mismatch else _of_cycle(graph, knot, ranks)
+    mismatch = mismatch or _across_groups(cycles[0])
+    finding = mismatches.explain(mismatch) if mismatch else _of_cycle(graph, cycles)
     # On a GPU, a call that looks stuck may be on a side stream, and hold nothing.
     on_device = any(call.group in rank.nccl_groups for rank in ranks for call in rank.unfinished)
     plain = all(block.kind == "absent" for block in blocks) and not on_device
@@ -63,14 +63,14 @@ def _of_knot(graph: WaitGraph, knot: set[Node]) -> Finding:
     return replace(finding, proof="involved" if plain else "whole_job", involved=ranks)
 
 
-def _across_groups(cycle: list[tuple[Rank, Block]]) -> Mismatch | None:
+def _across_groups(cycle: Cycle) -> Mismatch | None:
     """A minority that is in another group's collective than the ranks that it shares both with."""
     if len(cycle) != 2:
         return None
     (_, one), (_, other) = cycle
     sides = []
     for block, opposite in ((one, other), (other, one)):
-        needed = set(opposite.on)
+        needed = {*opposite.on, *opposite.queued}
         made = [(r, c) for r, c in block.waiters if c and not is_p2p(c) and r in needed]
         sides.append(made)
     many, few = sorted(sides, key=len, reverse=True)
@@ -84,12 +84,8 @@ def _or_exception(graph: WaitGraph, ranks: list[Rank], finding: Finding) -> Find
     )
 
 
-def _of_cycle(graph: WaitGraph, knot: set[Node], ranks: list[Rank]) -> Finding:
-    cycle = graph.short_cycle(knot)
-    if len(ranks) > LARGEST_KNOT:
-        on_cycle = dict(cycle)
-    else:
-        on_cycle = {r: next(b for b in graph.blocks_of[r] if b in knot) for r in ranks}
+def _of_cycle(graph: WaitGraph, cycles: list[Cycle]) -> Finding:
+    cycle, on_cycle = cycles[0], dict(link for cycle in cycles for link in cycle)
     waits = subject(on_cycle, "waits for itself", "wait for each other")
     summary = sentence(waits + _chain(graph, cycle))
     if hint := habits.hint(on_cycle):
@@ -98,7 +94,7 @@ def _of_cycle(graph: WaitGraph, knot: set[Node], ranks: list[Rank]) -> Finding:
     return Finding("wait_cycle", summary, ADVICE["wait_cycle"], culprits)
 
 
-def _chain(graph: WaitGraph, cycle: list[tuple[Rank, Block]]) -> str:
+def _chain(graph: WaitGraph, cycle: Cycle) -> str:
     held = [(rank, call) for rank, block in cycle if (call := held_call(graph, rank, block))]
     places = {f"{call.op}{at(line_of(rank, call))}" for rank, call in held}
     more = [f"so on through {len(held) - LONGEST_CHAIN} more"] * (len(held) > LONGEST_CHAIN)
@@ -116,8 +112,6 @@ def _of_unrecorded(graph: WaitGraph, ranks: list[Rank], block: Block) -> Finding
     """Some ranks are in a call that needs all, such as new_group, and the rest have gone on."""
     inside = [rank for rank in ranks if block in graph.blocks_of[rank]]
     outside = [rank for rank in ranks if block not in graph.blocks_of[rank]]
-    if not outside:
-        return _of_cycle(graph, {*ranks, block}, ranks)
     few, many = sorted((inside, outside), key=len)
     clauses = [
         f"{subject(side)} in {graph.blocks_of[side[0]][0].name}{at(line_of(side[0]))}"

@@ -22,21 +22,21 @@ def hint(ranks: Collection[Rank]) -> str | None:
     strayed = {rank: found for rank in ranks if (found := _departure(rank))}
     if not strayed or 2 * len(strayed) > len(ranks):
         return None
-    rank, (made, usual) = next(iter(strayed.items()))
+    rank, usual = next(iter(strayed.items()))
     return sentence(
         f"look first at {who(strayed)}, whose earlier steps called {call_in_group(rank, usual)}"
-        f"{at(line_of(rank, usual))} in place of that {made.op}"
+        f"{at(line_of(rank, usual))} instead"
     )
 
 
-def _departure(rank: Rank) -> tuple[Call, Call] | None:
-    """A recent call that never followed its predecessor before, and the call that did."""
+def _departure(rank: Rank) -> Call | None:
+    """The call that was usual where a recent one is new: it never followed its predecessor."""
     followers: dict[Hashable, list[Call]] = defaultdict(list)
     for index, (before, call) in enumerate(pairwise(rank.calls), start=1):
         usual = followers[_kind(before)]
         is_recent = index >= len(rank.calls) - RECENT_CALLS
         if is_recent and len(usual) > 1 and _kind(call) not in map(_kind, usual):
-            return call, usual[-1]
+            return usual[-1]
         usual.append(call)
     return None
 

@@ -10,7 +10,6 @@ from ..phrases import (
     at,
     at_line,
     call_in_group,
-    call_name,
     compared,
     line_of,
     listing,
@@ -67,7 +66,10 @@ def _of_p2p(mismatch: Mismatch) -> Finding:
         "p2p_mismatch",
         summary,
         ADVICE["p2p_mismatch"],
-        {r: party(r, f"{call_name(call)}: {size(call)}", line_of(r, call)) for r, call in ends},
+        {
+            sender: party(sender, f"sent {size(send)}", line_of(sender, send)),
+            receiver: party(receiver, f"expects {size(recv)}", line_of(receiver, recv)),
+        },
         mismatch=[compared([rank], call, line_of(rank, call)) for rank, call in ends],
     )
 
