@@ -31,7 +31,7 @@ class CallHooks:
         self._awaitable: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
         self._sourceless: dict[Call, Group] = {}
         self._by_storage: dict[int, Call] = {}
-        self._batches: dict[str, list[Call]] = {}
+        self._batches: dict[int, list[Call]] = {}
         # By thread. A Work's Python object must live until the caller has it, or the caller
         # gets another one. It holds tensors, so it is dropped as early as can be.
         self._handed_over: dict[int, Any] = {}
@@ -45,6 +45,8 @@ class CallHooks:
         _patch(
             dist.ProcessGroup, "recv_anysource", functools.partial(self._transfer, "recv", False)
         )
+        # Private, but the only sign of where a batch of calls begins and ends.
+        _patch(dist.ProcessGroup, "_start_coalescing", self._start_batch)
         _patch(dist.ProcessGroup, "_end_coalescing", self._end_batch)
         _patch(dist.Work, "wait", self._wait)
         _patch(dist.Work, "get_future", self._derive)
@@ -99,11 +101,9 @@ class CallHooks:
     def _issued_collective(self, call: Call, outputs: Any, result: Any) -> None:
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else operators.unbox_work(boxed)
-        if work is None:  # It was synchronous: complete on gloo, queued on NCCL.
-            self._ring.finish(call)
+        self._issued(call, work)
+        if work is None:
             return
-        self._ring.release(call)
-        self._awaitable[work] = [call]
         self._handed_over[threading.get_ident()] = work
         for tensor in _flatten(outputs):
             if (storage := operators.storage_id(tensor)) is not None:
@@ -115,7 +115,7 @@ class CallHooks:
         call = self._safely(self._begin_transfer, op, has_peer, args)
         work = self._issue(call, proceed)
         if call:
-            self._safely(self._issued_transfer, call, args[0], work)
+            self._safely(self._issued, call, work)
         return work
 
     def _begin_transfer(self, op: str, has_peer: bool, args: Any) -> Call | None:
@@ -132,18 +132,32 @@ class CallHooks:
             self._sourceless[call] = group
         return call
 
-    def _issued_transfer(self, call: Call, process_group: Any, work: Any) -> None:
-        self._ring.release(call)
-        if work is None:  # Part of a batch, which gets one Work at its end.
+    def _issued(self, call: Call, work: Any) -> None:
+        if (batch := self._batches.get(call.channel[0])) is not None:
+            self._ring.release(call)
             self._ring.add_flag(call, BATCHED)
-            self._batches.setdefault(process_group.group_name, []).append(call)
+            batch.append(call)
+        elif work is None:  # It was synchronous: complete on gloo, queued on NCCL.
+            self._ring.finish(call)
         else:
+            self._ring.release(call)
             self._awaitable[work] = [call]
 
+    def _start_batch(self, proceed: Proceed, args: Any) -> Any:
+        result = proceed()
+        if group := self._safely(self._find, args[0]):
+            self._batches[group.number] = []
+        return result
+
     def _end_batch(self, proceed: Proceed, args: Any) -> Any:
-        calls = self._batches.pop(args[0].group_name, [])
+        """NCCL launches a batch's calls only now, and gives one Work for all of them."""
+        group = self._safely(self._find, args[0])
+        calls = self._batches.pop(group.number, []) if group else []
         work = self._await(calls, proceed, complete=False)
-        if calls and work is not None:
+        if work is None:
+            for call in calls:
+                self._ring.finish(call)
+        elif calls:
             self._awaitable[work] = calls
         return work
 

@@ -1,4 +1,4 @@
-"""Every private part of torch that recording calls needs.
+"""Where the probe reaches into torch's dispatcher and compiler, by their private names.
 
 Collectives are caught in the dispatcher, because DDP's reducer and functional collectives never
 pass through Python. Torch has no public hook there.

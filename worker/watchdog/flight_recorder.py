@@ -51,5 +51,5 @@ class FlightRecorder:
             elif own[-1].ends_batch:
                 own = own[-1:]
             if own:
-                known[record.number] = own[0].complete
+                known[record.number] = all(entry.complete for entry in own)
         return known

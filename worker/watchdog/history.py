@@ -68,10 +68,10 @@ def _completion(
     for record in records:
         # Gloo's sends and receives have no entries.
         if record.flags & ON_DEVICE or probed.name(record.op) not in TRANSFERS:
-            by_group[probed.note(record.group)["name"]].append(record)
+            by_group[probed.note(record.group)["name"].partition("#")[0]].append(record)
     complete = {}
     for name, calls in by_group.items():
-        complete.update(recorder.completion(name.partition("#")[0], calls))
+        complete.update(recorder.completion(name, calls))
     return complete
 
 

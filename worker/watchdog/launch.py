@@ -56,6 +56,8 @@ class Launch:
                 "such as `stagewatch watch -- torchrun train.py`"
             ) from None
         relay.target = self._process.pid
+        if relay.ending:  # It came while the job was being started.
+            self._process.send_signal(relay.ending)
         assert self._reaper.stdin
         os.write(self._reaper.stdin.fileno(), str(self._process.pid).encode())
         self.node.attach(self._process.pid)

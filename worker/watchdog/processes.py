@@ -59,7 +59,9 @@ def thread_is_running(pid: int, thread: int) -> bool | None:
 
 def is_python(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
-        return "python" in Path(process.exe()).name
+        programs = [*process.cmdline()[:1], process.name()]
+        # A process may rename itself, and where ptrace is denied so is the name of its program.
+        return any("python" in Path(p).name for p in programs) or "python" in process.exe()
     return False
 
 
