@@ -1,0 +1,1 @@
+"""The server beside MLflow, under a large fleet, and at ten times the data."""
