@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -115,6 +116,31 @@ def test_a_worker_for_one_run_saves_when_all_get_sigterm_and_leaves_when_dismiss
         client.cancel(run)
         assert worker.wait(DEADLINE) == 0
         assert processes_of(run) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", [[], ["echo ready", "sleep 600"]], ids=["running", "setup"])
+def test_a_script_that_a_preemption_ends_has_neither_failed_nor_finished(tmp_path, setup):
+    source = """
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        print("ready")
+        time.sleep(600)
+    """
+    with cluster_of(tmp_path, {}) as cluster:
+        client = cluster.client
+        run = client.submit(script_spec(tmp_path, source, setup=setup), dedicated=True)
+        worker = cluster.start_worker("first", 1, ["--run", run.id])
+        until_printed(client, run, "ready", rank=None)
+        cluster.server.kill()  # So that the end may arrive before the worker says that it leaves.
+        for process in [*processes_of(run), worker]:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert worker.wait(DEADLINE) == 0
+        cluster.start_server()
+        cluster.start_worker("first", 1, ["--run", run.id])
+        wait_for(lambda: client.attempts(run)[0].ended_at, "the attempt's end")
+        assert client.attempts(run)[0].result == "requeue"
 
 
 @pytest.mark.slow

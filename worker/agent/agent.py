@@ -47,6 +47,7 @@ class Agent:
 
     def leave(self, *, insist: bool = False) -> None:
         """Save the runs, hand them back, and exit. To insist while they save kills them."""
+        self._node.leaving.set()
         if self._kill_at is None:
             self._kill_at = time.monotonic() + SAVE_SECONDS
             if self._attempts:

@@ -28,6 +28,7 @@ TICK_SECONDS = 0.25
 AFTER_CRASH_SECONDS = 10
 """For the other ranks' last words. torchrun would wait 30 s for one that cannot take SIGTERM."""
 UNKILLABLE_SECONDS = 30
+SIGNAL_SKEW_SECONDS = 1
 
 
 class _Withdrawn(Exception):
@@ -177,19 +178,29 @@ class Attempt:
         self._end(job)
         job.logs.close()
         self._collect(job)
-        if refusal := job.refusal():
+        preempted = self._preempted()
+        if not preempted and (refusal := job.refusal()):
             return [refusal, Ended(exit_code=None)]
         ending: list[Record] = []
         if care:
             ending += care.look(time.monotonic(), last=True)
-            if outcome := care.outcome(succeeded=job.succeeded):
+            if outcome := care.outcome(succeeded=job.succeeded, preempted=preempted):
                 killed = True
                 ending.append(outcome)
         if job.succeeded:
             return [*ending, Ended(exit_code=0)]
+        if preempted and not (killed or self._journal.has_outcome):
+            return [*ending, Outcome(result="stopped"), Ended(exit_code=job.exit_code, killed=True)]
         if crash is None and not killed:
             crash = job.launcher_crash()
         return [*ending, Ended(exit_code=job.exit_code, killed=killed, crash=crash)]
+
+    def _preempted(self) -> bool:
+        """Whether the worker is leaving. The signal for that may have ended the job just before.
+
+        Slurm sends it to every process of a step, and a shutdown to every process of the host.
+        """
+        return self._node.leaving.wait(SIGNAL_SKEW_SECONDS if self._node.only_run else 0)
 
     def _end(self, job: Job) -> None:
         if not job.kill(UNKILLABLE_SECONDS):

@@ -16,6 +16,7 @@ class Journal:
         self._redactor = redactor
         self._worker = worker
         self._cutting = False
+        self.has_outcome = False
         self.ending = ""
         """How the attempt ended, in a few words for the worker's own log."""
 
@@ -23,6 +24,7 @@ class Journal:
         for record in records:
             if isinstance(record, Notice | Outcome | Ended):
                 record = scrubbed(record, self._redactor)
+                self.has_outcome |= isinstance(record, Outcome)
                 self.ending = self.ending or _ending(record)
             self._spool.append([record])
 

@@ -1,7 +1,8 @@
 """What all of a worker's attempts have in common."""
 
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .slots import Slots
@@ -17,3 +18,4 @@ class Node:
     cache_dir: Path
     environment: Mapping[str, str]
     only_run: str | None = None
+    leaving: threading.Event = field(default_factory=threading.Event)

@@ -52,8 +52,10 @@ class ScriptCare:
             self._terminated = now
             self._job.terminate_ranks()
 
-    def outcome(self, *, succeeded: bool) -> Outcome | None:
-        told = self._job.folder.stopping.exists()
+    def outcome(self, *, succeeded: bool, preempted: bool) -> Outcome | None:
+        """A script that was asked to stop also exits with 0, and has not finished."""
+        folder = self._job.folder
+        told = folder.stopping.exists() or (preempted and not folder.listening.exists())
         if self._terminated is not None or (told and succeeded):
             return Outcome(result="stopped")
         return Outcome(result="completed") if succeeded else None

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from stagewatch.errors import StagewatchError
 from stagewatch.settings import Settings
 
+from ..watchdog.host import host_name
 from ..watchdog.ptrace import ptrace_problem
 from .agent import Agent
 from .claims import Claims
@@ -37,8 +37,7 @@ def serve(
     logging.getLogger(__package__).setLevel(logging.INFO)
     settings = Settings()
     link = Link(settings)
-    # Quarantined hosts are passed to Slurm, which knows them by its own names.
-    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    host = host_name()
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = [] if selection in ("", "-1") else visible_gpus(installed_gpus(), selection)
     with Claims() as claims:
