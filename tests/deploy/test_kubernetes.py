@@ -1,5 +1,6 @@
 """The manifests against a real API server on loopback. It has no nodes, so no pod runs."""
 
+import shutil
 import subprocess
 from contextlib import ExitStack
 
@@ -8,7 +9,7 @@ import yaml
 
 from stagewatch.service.settings import ServiceSettings
 from tests.deploy.commands import assert_known_variables, parse
-from tests.deploy.dockerfile import DEPLOY
+from tests.deploy.dockerfile import DEPLOY, ROOT
 from tests.support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.kubernetes
@@ -122,3 +123,14 @@ def test_a_worker_has_time_to_save_and_a_shared_place_for_it(objects):
     assert spec["terminationGracePeriodSeconds"] > ServiceSettings().stop_timeout
     mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
     assert mounts[str(parse(container["args"])["checkpoint_dir"]).rpartition("/")[0]] == "shared"
+
+
+def test_the_overlay_in_the_docs_is_accepted(dry_run, tmp_path):
+    manual = (ROOT / "docs" / "deployment.md").read_text()
+    shutil.copytree(DEPLOY / "kubernetes", tmp_path / "kubernetes")
+    (tmp_path / "mine").mkdir()
+    overlay = manual.partition("# deploy/mine/kustomization.yaml")[2].partition("```")[0]
+    (tmp_path / "mine" / "kustomization.yaml").write_text(overlay)
+    built = subprocess.check_output(["kustomize", "build", tmp_path / "mine"], text=True)
+    assert built.count("image: registry.example.com/") == 2
+    assert dry_run(list(yaml.safe_load_all(built))).returncode == 0

@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import transformers
+from tokenizers import Tokenizer
 
 from stagewatch.worker.engine.data.corpus import open_corpus
 from stagewatch.worker.engine.targets import trainer_of_file
@@ -62,7 +63,8 @@ def test_the_loss_is_transformers_own_before_and_after_a_step(cluster, tmp_path,
     assert metrics["val_loss"].values == [pytest.approx(trained, abs=1e-4)]
     assert abs(trained - loss_of(original, held_out)) > 1e-2
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    whole = tokenizer.encode(TEXT, add_special_tokens=False, verbose=False)
-    assert all_tokens(corpus) == [*whole, tokenizer.eos_token_id]
+    # Not AutoTokenizer's ids: for SmolLM2, transformers 5 drops tokenizer.json's rule for digits.
+    whole = Tokenizer.from_file(str(tmp_path / "out" / "tokenizer.json")).encode(TEXT).ids
+    end = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id
+    assert all_tokens(corpus) == [*whole, end]
     cluster.client.delete(run)

@@ -1,0 +1,161 @@
+"""Installed copies, used by a user who is not root in a folder with a worker.py and a service.py.
+
+The wheel is built and installed by the commands of deploy/Dockerfile.
+"""
+
+import json
+import os
+import re
+import tempfile
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+
+from stagewatch import Client
+from tests.deploy.dockerfile import start_command
+from tests.install.machine import Machine
+from tests.support.waiting import free_port, wait_for
+
+pytestmark = pytest.mark.download
+TOKEN = "an-admin-token-for-the-tests"
+SPEC = """
+trainer:
+  model: {layers: 4, hidden: 64, heads: 4, seq_len: 64}
+  data: {path: corpus.txt}
+  parallel: {pipeline: 4}
+  stop: {steps: 30}
+"""
+HANGING_JOB = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for step in range(20):
+    dist.all_reduce(torch.ones(4))
+dist.recv(torch.ones(4), 1 - dist.get_rank())
+"""
+
+
+@pytest.fixture(scope="module")
+def machine():
+    # Not under pytest's own temporary folder, which only its owner may enter.
+    with tempfile.TemporaryDirectory(prefix="stagewatch-install-") as folder:
+        machine = Machine(folder)
+        machine.build("wheel")
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def base(machine):
+    """The variables of an install with no extras: the server's image, less its driver."""
+    variables = machine.build("server")
+    machine.run("python", "-c", "import psycopg", env=variables)
+    machine.run("pip", "uninstall", "--yes", "psycopg", "psycopg-binary", env=variables)
+    assert "No module named" in machine.run("python", "-c", "import torch", status=1, env=variables)
+    return variables
+
+
+@pytest.fixture(scope="module")
+def train(machine):
+    """The variables of the worker's image: the wheel with its `train` extra."""
+    variables = machine.build("worker")
+    # Compiles what is used once, which four ranks would otherwise each do.
+    machine.run("python", "-c", "import stagewatch.worker.engine.loop", env=variables)
+    return variables
+
+
+@contextmanager
+def serving(machine, command, variables):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def answers():
+        assert server.poll() is None
+        try:
+            return httpx.get(f"{url}/healthz").is_success
+        except httpx.TransportError:
+            return False
+
+    # The later option wins, so the image's server listens on loopback too.
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with machine.running(*command, env=variables | {"STAGEWATCH_TOKEN": TOKEN}) as server:
+        wait_for(answers, "the server")
+        assert psutil.Process(server.pid).uids().effective != 0
+        with Client(url, TOKEN) as client:
+            yield client
+
+
+def assert_the_demo_runs(machine, variables):
+    output = machine.run("stagewatch", "demo", env=variables)
+    assert "Stagewatch named rank" in output
+    assert "The loss fell" in output
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    assert not [words for words in commands if str(machine.folder) in " ".join(words)]
+
+
+def test_the_wheel_runs_the_demo(machine, train):
+    assert_the_demo_runs(machine, train)
+
+
+def test_the_base_install_serves_the_api_and_the_dashboard(machine, base):
+    with serving(machine, ["stagewatch", "server"], base) as client:
+        assert client.submit({"script": {"path": "/train.py"}}).state == "queued"
+        with httpx.Client(base_url=client.url, follow_redirects=True) as browser:
+            page = browser.get(client.login_link()).raise_for_status().text
+            assets = re.findall(r'(?:src|href)="(/static/[^"]+)"', page)
+            assert assets
+            assert all(browser.get(asset).is_success for asset in assets)
+
+
+def test_the_base_install_plans(machine, base):
+    (machine.work / "run.yaml").write_text(SPEC)
+    plan = json.loads(machine.run("stagewatch", "plan", "run.yaml", "--json", env=base))
+    assert (plan["ranks"], plan["steps"]) == (4, 30)
+
+
+def test_the_base_install_watches_and_diagnoses_another_environments_torch(machine, base, train):
+    other = machine.folder / "other"
+    machine.run("python3", "-m", "venv", "--without-pip", other)
+    (packages,) = other.glob("lib/*/site-packages")
+    for package in (machine.folder / "worker").glob("opt/stagewatch/lib/*/site-packages/*"):
+        if not package.name.startswith("stagewatch"):
+            os.symlink(package, packages / package.name)
+    machine.run(other / "bin" / "python", "-c", "import stagewatch", status=1)
+    (machine.work / "job.py").write_text(HANGING_JOB)
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    job = [other / "bin" / "python", "-m", "torch.distributed.run", *launch, "job.py"]
+    variables = base | {"GLOO_SOCKET_IFNAME": "lo"}
+    machine.run(
+        "stagewatch", "watch", "--report-dir", "reports", "--", *job, status=124, env=variables
+    )
+
+    (path,) = (machine.work / "reports").glob("*.json")
+    report = json.loads(path.read_text())
+    assert (report["cause"], report["confidence"]) == ("wait_cycle", "proven")
+    assert "job.py" in path.with_suffix(".html").read_text()
+    bundle = path.parent / "evidence" / path.name
+    again = json.loads(machine.run("stagewatch", "diagnose", bundle, "--json", env=base))
+    assert again["cause"] == "wait_cycle"
+
+
+def test_the_images_start_commands_run_a_job(machine, base, train):
+    (machine.work / "short.py").write_text("import stagewatch; stagewatch.log(step=1, loss=2.5)")
+    with serving(machine, start_command("server"), base) as client:
+        token = client.request("POST", "/v1/tokens", {"name": "gpus", "role": "worker"})["token"]
+        variables = train | {"STAGEWATCH_URL": client.url, "STAGEWATCH_TOKEN": token}
+        with machine.running(*start_command("worker"), env=variables) as worker:
+            run = client.wait(client.submit({"script": {"path": str(machine.work / "short.py")}}))
+            assert run.state == "succeeded", run.reason
+            assert client.metrics(run, "loss")["loss"].values == [2.5]
+            worker.terminate()
+            assert worker.wait() == 0
+
+
+def test_a_git_url_runs_the_demo(machine, train):
+    """It replaces the wheel's copy, to spare installing torch again."""
+    machine.run("pip", "uninstall", "--yes", "stagewatch", env=train)
+    requirement = f"stagewatch[train] @ git+file://localhost{machine.source}"
+    constraints = machine.source / "constraints.txt"
+    machine.run("pip", "install", "--constraint", constraints, requirement, env=train)
+    assert "stagewatch @ git+file://" in machine.run("pip", "freeze", env=train)
+    assert_the_demo_runs(machine, train)
