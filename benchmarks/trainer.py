@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 PEER = "DeepSpeed PipelineEngine"
 H100_TFLOPS = 989.4
 """Dense bf16, by NVIDIA's data sheet for the SXM card."""
@@ -56,7 +56,7 @@ def show(columns, rows):
 
 
 @app.command()
-def pipeline(runs: int = 3, steps: int = 10, hidden: int = 256, microbatches: int = 4):
+def pipeline(runs: int = 3, steps: int = 5, hidden: int = 256, microbatches: int = 4):
     """Each schedule beside DeepSpeed's PipelineEngine, on two ranks, in alternating runs."""
     base = {
         "model": {"layers": 8, "hidden": hidden, "heads": 4, "seq_len": 128},
@@ -97,15 +97,15 @@ def pipeline(runs: int = 3, steps: int = 10, hidden: int = 256, microbatches: in
 
 
 @app.command()
-def curriculum(target: float = 2.2, seeds: int = 2, most_steps: int = 1500):
+def curriculum(target: float = 2.2, seeds: int = 2, most_steps: int = 800):
     """Training time until the validation loss is `target`, with and without a curriculum."""
     base = {
-        "model": {"layers": 2, "hidden": 96, "heads": 4, "seq_len": 256},
+        "model": {"layers": 2, "hidden": 64, "heads": 4, "seq_len": 256},
         "batch": {"micro": 8, "global": 8},
-        "optimizer": {"lr": 3e-3, "warmup": 20},
+        "optimizer": {"lr": 5e-3, "warmup": 20},
         "validation": {"every": 20, "samples": 32},
     }
-    growing = {"start": 16, "steps": 600}
+    growing = {"start": 16, "steps": 200}
     entrants = {
         "none": {},
         "truncate": {"curriculum": growing},

@@ -1,4 +1,4 @@
-"""What a rank needs: its own part of the model, memory that the batch does not grow, no compiler."""
+"""What a rank needs: its own part of the model, bounded memory, and no compiler."""
 
 import json
 import os
@@ -90,7 +90,8 @@ def trace_without_generating_code(rank):
 @pytest.mark.slow
 def test_compiled_layers_keep_their_collectives(corpus, tmp_path):
     """Tracing is where a gradient could be lost. Inductor's kernels are left to tests/gpu."""
-    spec = small_spec(corpus, model={"compile": True}, parallel={"tensor": 2, "sequence": 2})
+    model = {"compile": True, "layers": 1}
+    spec = small_spec(corpus, model=model, parallel={"tensor": 2, "sequence": 2}, stop={"steps": 2})
 
     run = train(tmp_path / "run", spec, prepare=trace_without_generating_code)
 

@@ -11,7 +11,7 @@ from stagewatch.config.load import merge
 from stagewatch.errors import StagewatchError
 from stagewatch.worker.engine.checkpoint.reading import read_weights
 from tests.engine import faults
-from tests.engine.harness import small_spec, train
+from tests.engine.harness import small_spec, train, write_corpus
 from tests.engine.reference import plain_run
 
 CHANGING = {
@@ -163,7 +163,8 @@ def test_another_model_is_refused(plain, spec_with, tmp_path):
 
 def test_keys_that_a_checkpoint_lacks_get_their_defaults(plain, copy, tmp_path):
     def older(manifest):
-        del manifest["updates"], manifest["loss_scale"], manifest["trainer"]["validation"]
+        del manifest["updates"], manifest["loss_scale"], manifest["data_tokens"]
+        del manifest["trainer"]["validation"]
 
     edit_manifest(folder := copy(2), older)
 
@@ -174,7 +175,17 @@ def test_a_finished_run_has_nothing_left_to_do(plain, tmp_path):
     run = train(tmp_path / "run", plain.spec, resume_from=[plain.checkpoints[5]])
 
     assert not run.records("metrics")
-    assert "step 5" in run.outcome.message
+    assert [notice.kind for notice in run.records("notice")] == ["nothing_to_train"]
+
+
+def test_data_that_changed_under_a_run_is_reported(tmp_path):
+    spec = small_spec(write_corpus(tmp_path), checkpoint={"every": 3})
+    first = train(tmp_path / "first", spec)
+    write_corpus(tmp_path, characters=90_000)
+
+    run = train(tmp_path / "run", spec, resume_from=[first.checkpoints[3]])
+
+    assert [notice.kind for notice in run.records("notice")] == ["data_changed"]
 
 
 @pytest.mark.parametrize(

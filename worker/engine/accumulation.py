@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..probe.marks import mark, progress
+from ..probe.marks import mark
 from .batches import Batch
 from .zero import Zero
 
@@ -22,5 +22,4 @@ class Accumulation:
             if training:
                 # The engine applies the loss scale, and averages over data ranks.
                 self._zero.engine.backward(loss * (batch.topology.data.size / batch.tokens))
-            progress()
         return total

@@ -36,6 +36,11 @@ def forgo_compilers() -> None:
         import_module("deepspeed.runtime.zero.muon.original_muon")
 
 
+def forgo_reduction(engine: Any) -> None:
+    """For ZeRO-1 with no replicas, where it would copy every gradient twice to no effect."""
+    engine.optimizer.reduce_ready_partitions_and_remove_grads = lambda parameter, group: None
+
+
 def master_buffers(engine: Any) -> list[Tensor]:
     if engine.zero_optimization_stage() == 3:
         return list(engine.optimizer.fp32_partitioned_groups_flat)

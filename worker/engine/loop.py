@@ -13,6 +13,7 @@ from stagewatch.protocol.job import Outcome, Started, TrainerJob
 
 from ..probe.marks import mark
 from . import phases
+from .checkpoint.manifest import Manifest
 from .checkpoint.restoring import restore
 from .checkpoint.writing import CheckpointWriter
 from .data.corpus import Corpus
@@ -72,6 +73,8 @@ class Attempt:
             pieces = trainer.pieces_to_load(job.weights_only)
             manifest = restore(folders, pieces, trainer.arch, trainer.topology, records)
             trainer.resume(manifest, job.weights_only)
+            if not job.weights_only:
+                self._check_continuation(manifest)
         else:
             trainer.initialise()
         end = totals(self._spec, trainer.done)
@@ -86,6 +89,22 @@ class Attempt:
                 "no_validation",
                 "the validation split holds no whole sample, so there will be no val_loss; "
                 "give it a larger share in data.split, or set validation.every to 0",
+            )
+
+    def _check_continuation(self, manifest: Manifest) -> None:
+        before, now = manifest.data_tokens, self._trainer.data_tokens
+        if before and before != now and manifest.trainer.data == self._spec.data:
+            self._records.warn(
+                "data_changed",
+                f"the data had {sum(before):,} tokens at step {manifest.step} and has "
+                f"{sum(now):,} now, so it is shuffled anew and samples may repeat; "
+                "restore the files and resume again to go on exactly",
+            )
+        if finished(self._spec, self._trainer.done):
+            self._records.warn(
+                "nothing_to_train",
+                f"the checkpoint of step {manifest.step} has reached the stop rule already; "
+                "to train further, raise `stop` or set checkpoint.init.weights_only",
             )
 
     def _train(self) -> Outcome:

@@ -11,7 +11,7 @@ from torch.distributed import pipelining
 from stagewatch.config.layout import rounds
 from stagewatch.config.spec import ParallelSpec
 
-from ..probe.marks import mark, progress
+from ..probe.marks import mark
 from .batches import Batch
 from .model.network import Network
 from .zero import Zero
@@ -120,7 +120,6 @@ class _StageModule(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         microbatch, seed = next(self._coming)
         mark(stage=self.stage, microbatch=microbatch)
-        progress()
         output = self._run(self.stage, x, seed)
         if output.requires_grad:
             output.register_hook(lambda _: mark(stage=self.stage, microbatch=microbatch))

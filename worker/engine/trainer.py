@@ -52,6 +52,7 @@ class Trainer:
         self.dtype = choose_dtype(spec.precision, topology.device)
         self.done = Counters()
         self.updates = 0
+        self.data_tokens = [source.tokens.count for source in corpus.sources]
         fp16 = self.dtype == torch.float16
         self.loss_scale = LossScale(value=spec.loss_scale.initial) if fp16 else None
 
@@ -136,6 +137,7 @@ class Trainer:
             tokens=self.done.tokens,
             updates=self.updates,
             loss_scale=self.loss_scale,
+            data_tokens=self.data_tokens,
             shapes=self._shapes,
             files=[],
         )

@@ -9,6 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from stagewatch.config.memory import BUCKET_ELEMENTS
 from stagewatch.config.spec import TrainerSpec
 from stagewatch.errors import StagewatchError
 
@@ -18,9 +19,6 @@ from .model.network import Network
 from .model.shards import Shard
 from .topology import Topology
 
-BUCKET_ELEMENTS = 2**25
-"""Gradients are reduced through a copy of this size. DeepSpeed's default takes 2 GB."""
-
 
 class Zero:
     def __init__(self, spec: TrainerSpec, network: Network) -> None:
@@ -28,8 +26,9 @@ class Zero:
         self._shards = list(network.shards())
         for shard in self._shards:
             # These two make the gradient norm count every weight exactly once.
-            setattr(shard.parameter, "tensor_model_parallel", shard.placement.sharded)  # noqa: B010
-            setattr(shard.parameter, "ds_pipe_replicated", shard.tied_copy)  # noqa: B010
+            vars(shard.parameter).update(
+                tensor_model_parallel=shard.placement.sharded, ds_pipe_replicated=shard.tied_copy
+            )
         self._adam = _adam(spec, self._shards)
         self.engine: Any = deepspeed.initialize(
             model=network,
@@ -40,7 +39,9 @@ class Zero:
         if spec.parallel.zero == 1:
             for shard in self._shards:
                 # DeepSpeed's own fp32 accumulation under ZeRO-1 is wrong with a split backward.
-                setattr(shard.parameter, "grad_dtype", torch.float32)  # noqa: B010
+                shard.parameter.grad_dtype = torch.float32
+            if self._topology.replicas.size == 1:
+                internals.forgo_reduction(self.engine)
         for master in internals.master_buffers(self.engine):
             # Adam would make its state at the first step, but a checkpoint is loaded before that.
             self._adam.state[master] = {

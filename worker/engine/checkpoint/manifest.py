@@ -42,6 +42,8 @@ class Manifest(BaseModel):
     """Adam's count: the steps that fp16 did not skip. Default: `step`."""
     loss_scale: LossScale | None = None
     """Default: the spec's initial scale."""
+    data_tokens: list[int] | None = None
+    """The length of each data source. Default: unknown, so that a change goes unnoticed."""
     shapes: dict[str, tuple[int, ...]]
     files: list[StateFile]
 

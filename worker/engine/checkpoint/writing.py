@@ -57,11 +57,12 @@ class CheckpointWriter:
         parts = [part] * group.size()
         dist.gather_object(part, parts if rank == 0 else None, dst=0, group=group)
         problem = [self._publish(manifest, parts, staging, final) if rank == 0 else None]
+        if problem[0]:
+            message = f"the checkpoint of step {manifest.step} was not saved: {problem[0]}"
+            self._records.warn("checkpoint_failed", message, step=manifest.step)
         dist.broadcast_object_list(problem, src=0, group=group)
         if problem[0]:
             shutil.rmtree(staging, ignore_errors=True)
-            message = f"the checkpoint of step {manifest.step} was not saved: {problem[0]}"
-            self._records.warn("checkpoint_failed", message, step=manifest.step)
         return problem[0]
 
     def _publish(

@@ -23,7 +23,7 @@ def leave_shards(x: Tensor, tensor: Axis) -> Tensor:
     return x if tensor.size == 1 else _apply(_SumOutput, x, tensor.group)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _apply(function: type[torch.autograd.Function], x: Tensor, group: dist.ProcessGroup) -> Tensor:
     result: Tensor = function.apply(x, group)
     return result

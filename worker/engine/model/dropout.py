@@ -33,6 +33,6 @@ class Dropout:
             self._reseed("scores", self.topology.sequence.rank, self.topology.tensor.rank)
         return self.attention_rate
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reseed(self, site: str, *shard: int) -> None:
         default_generator(self.topology.device).manual_seed(derive_seed(self.seed, site, *shard))

@@ -45,7 +45,7 @@ def linear(
     """Without `gradients` it is left to autograd, which ZeRO 2 and 3 and torch.compile rely on."""
     if gradients is None:
         return functional.linear(x, weight, bias)
-    output: Tensor = _Linear.apply(x, weight, bias, gradients)
+    output: Tensor = _Linear.apply(x, weight, bias, gradients)  # type: ignore[no-untyped-call]
     return output
 
 

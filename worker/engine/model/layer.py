@@ -15,6 +15,7 @@ from .parts import Blueprint, ColumnLinear, Norm, RowLinear
 
 Rotation = tuple[Tensor, Tensor]
 """The cosines and sines of llama's rotary positions."""
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 class Layer(nn.Module):
@@ -84,18 +85,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     ).transpose(1, 2)
 
 
-def _ulysses(
-    group: torch.distributed.ProcessGroup,
-) -> Callable[[Tensor, Tensor, Tensor, float], Tensor]:
+def _ulysses(group: torch.distributed.ProcessGroup) -> Attend:
     """Attention that trades its share of the positions for a share of the heads, and back."""
     attention = DistributedAttention(_attend, group, scatter_idx=2, gather_idx=1)
 
-    @torch.compiler.disable
     def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         output: Tensor = attention(q, k, v, batch_dim_idx=0, dropout=dropout)
         return output
 
-    return attend
+    untraced: Attend = torch.compiler.disable(attend)
+    return untraced
 
 
 def rotation_at(positions: Tensor, arch: Architecture, dtype: torch.dtype) -> Rotation:

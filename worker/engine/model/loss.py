@@ -23,7 +23,7 @@ BLOCK_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor, table: Placement, tensor: Axis) -> Tensor:
     """The fp32 sum over positions. It overwrites `logits`, which is [positions, shard's words]."""
-    loss: Tensor = _CrossEntropy.apply(logits, targets, table, tensor)
+    loss: Tensor = _CrossEntropy.apply(logits, targets, table, tensor)  # type: ignore[no-untyped-call]
     return loss
 
 
