@@ -17,15 +17,17 @@ from stagewatch.worker.watchdog.node import NodeWatch
 from tests.watchdog.harness import forkrun, job_environment
 
 JOBS = Path(__file__).with_name("probe_jobs.py")
+STEP_SECONDS = 0.3
+TRIAL_ROWS = 96
 KINDS = ("collective", "transfer")
 
 
-def run(job: str, probed: bool) -> dict[str, float]:
+def run(job: str, rows: int, probed: bool) -> dict[str, float]:
     """The job's own figures, with rank 0's calls and the watchdog's share of a core."""
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as output:
         node, environment = NodeWatch(Path(name), host="here"), job_environment(name)
         process = subprocess.Popen(
-            [*forkrun(JOBS, 2), job],
+            [*forkrun(JOBS, 2), job, str(rows)],
             env=node.environment(environment) if probed else environment,
             stdout=output,
             stderr=output,
@@ -46,9 +48,9 @@ def run(job: str, probed: bool) -> dict[str, float]:
     return figures | json.loads(text.partition("figures ")[2].partition("\n")[0])
 
 
-def alternate(job: str, rounds: int) -> tuple[dict[str, float], dict[str, float]]:
+def alternate(job: str, rows: int, rounds: int) -> tuple[dict[str, float], dict[str, float]]:
     """The medians without the probe, and with it."""
-    pairs = [(run(job, probed=False), run(job, probed=True)) for _ in range(rounds)]
+    pairs = [(run(job, rows, probed=False), run(job, rows, probed=True)) for _ in range(rounds)]
     bare, probed = (
         {key: median(figures[key] for figures in side) for key in side[0]}
         for side in zip(*pairs, strict=True)
@@ -61,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="pairs of runs for each job")
     rounds = parser.parse_args().rounds
 
-    bare, probed = alternate("calls", rounds)
+    bare, probed = alternate("calls", 0, rounds)
     print("| Call | Caches | Without (µs) | With (µs) | The probe (µs) |\n|---|---|--:|--:|--:|")
     for kind in KINDS:
         for caches in ("warm", "cold"):
@@ -76,8 +78,9 @@ def main() -> None:
     print(
         "| Overhead from the cost per call | Watchdog's share of a core |\n|---" + "|--:" * 6 + "|"
     )
+    rows = round(TRIAL_ROWS * STEP_SECONDS / run("pipeline", TRIAL_ROWS, probed=False)["step"])
     for job in ("pipeline", "zero_three"):
-        bare, probed = alternate(job, rounds)
+        bare, probed = alternate(job, rows, rounds)
         calls = {kind: probed[kind] / probed["steps"] for kind in KINDS}
         overhead = sum(calls[kind] * cost[kind] for kind in KINDS) / bare["step"]
         print(

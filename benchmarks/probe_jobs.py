@@ -1,4 +1,7 @@
-"""The two-rank jobs that benchmarks.probe runs. Rank 0 prints its figures as one JSON line."""
+"""The two-rank jobs that benchmarks.probe runs. Rank 0 prints its figures as one JSON line.
+
+probe_jobs.py JOB ROWS
+"""
 
 import json
 import sys
@@ -11,6 +14,7 @@ import torch.distributed as dist
 
 CALLS = 400
 STEPS = 12
+ROWS = int(sys.argv[2])
 
 
 def calls() -> dict[str, float]:
@@ -53,7 +57,7 @@ def pipeline() -> dict[str, float]:
 
     stage = PipelineStage(layers(8), dist.get_rank(), 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, 8, loss_fn=torch.nn.functional.mse_loss)
-    batch = torch.ones(8 * 192, 512)
+    batch = torch.ones(8 * ROWS, 512)
 
     def step() -> None:
         schedule.step(*[batch] * stage.is_first, target=batch)
@@ -69,12 +73,12 @@ def zero_three() -> dict[str, float]:
     model = layers(16)
     zero = {"stage": 3, "reduce_bucket_size": 300_000, "stage3_prefetch_bucket_size": 0}
     zero["stage3_max_reuse_distance"] = 0
-    config = {"train_micro_batch_size_per_gpu": 512, "zero_optimization": zero}
+    config = {"train_micro_batch_size_per_gpu": 4 * ROWS, "zero_optimization": zero}
     optimizer = torch.optim.AdamW(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def step() -> None:
-        engine.backward(engine(torch.ones(512, 512)).square().mean())
+        engine.backward(engine(torch.ones(4 * ROWS, 512)).square().mean())
         engine.step()
 
     return timed(step)
