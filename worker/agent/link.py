@@ -1,6 +1,7 @@
 """The agent's calls to the service."""
 
 import logging
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -60,6 +61,7 @@ class Link:
         self._look_up()
         self._http = httpx.Client(
             limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+            verify=ssl.create_default_context(),  # The system's authorities, and SSL_CERT_FILE.
             # Clusters often set http_proxy, and a proxy's loopback is not this machine's.
             trust_env=not is_loopback(self.url.host),
         )
