@@ -14,7 +14,7 @@ from tests.diagnosis import programs
 from tests.diagnosis.simulation import Simulation
 
 PIPELINE, TENSOR = 32, 8
-FAULTS = ("omitted receive", "skipped all_reduce", "stuck loader")
+FAULTS = ("receive", "collective", "loader")
 
 
 def simulate(ranks: int, fault: str, path: Path) -> int:
@@ -23,16 +23,18 @@ def simulate(ranks: int, fault: str, path: Path) -> int:
     scripts = programs.healthy_programs(layout, microbatches=2, steps=2)
     faulty = ranks // 2 + 3
     script = scripts[faulty]
-    if fault == "omitted receive":
+    if fault == "receive":
         found = programs.places(script, lambda op: (op.name, op.dtype) == ("recv", "int64"))
         scripts[faulty] = programs.changed(script, found[-2])
-    elif fault == "skipped all_reduce":
+    elif fault == "collective":
         found = programs.places(script, lambda op: op.axis == "data")
         scripts[faulty] = programs.changed(script, found[-1])
     else:
         scripts[faulty] = programs.halted(script, len(script) // 2, "loader")
     job = Simulation(layout, scripts, backend="nccl", short_sends_complete=False)
-    path.write_text(job.run().bundle().model_dump_json(exclude_defaults=True))
+    bundle = job.run().bundle(captures=1)
+    bundle.captures *= 2
+    path.write_text(bundle.model_dump_json(exclude_none=True))
     return faulty
 
 

@@ -7,7 +7,12 @@ from typing import Annotated
 
 import typer
 
+from stagewatch.diagnosis.diagnose import diagnose as diagnose_bundle
+from stagewatch.diagnosis.parsing.read import read_evidence
 from stagewatch.errors import StagewatchError
+
+from .forms import AsHtml, AsMarkdown, Form, Full
+from .options import AsJson
 
 LARGEST_FILE = 1 << 30
 STANDARD_INPUT = Path("-")
@@ -35,35 +40,16 @@ def diagnose(
             show_default=False,
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print it as Markdown, for a bug report.")
-    ] = False,
-    html: Annotated[
-        bool, typer.Option("--html", help="Print it as one self-contained HTML page.")
-    ] = False,
-    full: Annotated[bool, typer.Option("--full", help="Print every frame of every stack.")] = False,
+    full: Full = False,
+    as_json: AsJson = False,
+    markdown: AsMarkdown = False,
+    html: AsHtml = False,
 ) -> None:
     """Say why a job hung, from py-spy dumps, faulthandler output, NCCL logs or a saved bundle."""
-    from rich.console import Console
-
-    from stagewatch.diagnosis.diagnose import diagnose as diagnose_bundle
-    from stagewatch.diagnosis.parsing.read import read_evidence
-    from stagewatch.report.html import render_html
-    from stagewatch.report.markdown import render_markdown
-    from stagewatch.report.text import render_text
-
-    if as_json + markdown + html > 1:
-        raise StagewatchError("give only one of --json, --markdown and --html")
+    form = Form(full, as_json, markdown, html)
     if not paths and sys.stdin.isatty():
         print("Paste the dumps or the log, then press Ctrl-D.", file=sys.stderr)
-    report = diagnose_bundle(read_evidence(_sources(paths or [STANDARD_INPUT])))
-    if as_json:
-        print(report.model_dump_json(indent=2))
-    elif markdown or html:
-        print(render_markdown(report) if markdown else render_html(report))
-    else:
-        Console().print(render_text(report, full=full))
+    form.show(diagnose_bundle(read_evidence(_sources(paths or [STANDARD_INPUT]))))
 
 
 def _sources(paths: list[Path]) -> Iterator[tuple[str, str]]:

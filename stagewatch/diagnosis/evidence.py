@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from .members import MAX_RANKS, Members
 
 BUNDLE_VERSION = 1
+UNNAMED_OP = "collective"
+"""Stands for an operation whose name a log does not give."""
 
 
 def recent_calls(world_size: int) -> int:
@@ -173,7 +175,6 @@ class LoggedRank(Evidence):
     call: Call | None = None
     """The call that timed out. Its `seq` is NCCL's own, and 0 where the log gives none."""
     last_enqueued: int | None = None
-    last_completed: int | None = None
     absent: bool = False
     """NCCL's desync report names the rank as one that did not join."""
     frames: list[Frame] = Field(default_factory=list)

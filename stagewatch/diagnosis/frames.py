@@ -9,7 +9,7 @@ from itertools import takewhile
 from .evidence import Frame, Thread
 
 _INSTALLED = re.compile(r"(?:site|dist)-packages/|/[lL]ib/python3[.\d]*t?/")
-_PROBE = re.compile(r"(?:^|/)(?:worker/probe/|stagewatch_probe/|stagewatch/script\.py$)")
+_PROBE = re.compile(r"(?:^|/)_?stagewatch_probe/")
 # py-spy shortens a path to its package, so a pasted dump shows libraries only by their names.
 _PLUMBING = sys.stdlib_module_names | {"torch", "stagewatch_probe"}
 _LIBRARIES = _PLUMBING | set(
@@ -62,7 +62,8 @@ def library_path(file: str) -> str | None:
         return inside[-1]
     if file.startswith("<"):
         return file.removeprefix("<frozen ").strip("<>").replace(".", "/") + ".py"
-    return file if _package(file) in _LIBRARIES else None
+    known = _LIBRARIES if "/" in file else _PLUMBING
+    return file if _package(file) in known else None
 
 
 def _package(path: str) -> str:

@@ -12,7 +12,7 @@ from .advice import ADVICE
 
 _CAUSED_BY_OTHERS = re.compile(
     r"Connection (?:closed|reset) by peer|Timed out waiting|Watchdog caught|NCCL communicator was"
-    r"|Dist(?:Backend|Network|Store)Error|gloo/transport"
+    r"|Dist(?:Backend|Network|Store)Error|gloo/transport|KeyboardInterrupt|SignalException"
 )
 LONGEST_SUMMARY = 200
 

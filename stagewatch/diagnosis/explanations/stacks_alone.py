@@ -30,6 +30,7 @@ _QUEUED_BEFORE = {
 _ALL_STACKS = (
     "Take `py-spy dump --native --pid PID` of every rank, twice, and diagnose them together."
 )
+_AT_WORK = ("slow_code", "busy_loop")
 MOST_PLACES = 3
 
 
@@ -40,6 +41,8 @@ def waiting_in(rank: Rank) -> str | None:
         return call
     if rank.may_have_device and stack.waits_for_device(frames):
         return "a read from the GPU"
+    if stack.joins_thread(frames):
+        return next(filter(None, (stack.communication(t.frames) for t in rank.threads)), None)
     return None
 
 
@@ -97,19 +100,20 @@ def _of_some_waiting(waiting: list[Rank], outside: list[Rank]) -> list[Finding]:
         summary = sentence(f"{subject(outside)} still{at_line(line)}, and not yet in the job")
         culprits = {rank: party(rank, "not joined", line_of(rank)) for rank in outside}
         return [Finding("rendezvous", summary, ADVICE["rendezvous"], culprits)]
-    if known := [rank for rank in outside if activity_of(rank).known]:
+    activities = {rank: activity_of(rank) for rank in outside}
+    # Many ranks that compute are a job at work, whereas many in one kind of wait are a fault.
+    if known := [
+        rank
+        for rank, its in activities.items()
+        if its.known and (its.cause not in _AT_WORK or len(outside) <= len(waiting))
+    ]:
         return list(by_activity(known))
     # An unknown line may be a wait for the device, or for a call that was started earlier.
-    if len(outside) >= len(waiting) or any(map(_may_be_waiting, outside)):
+    if len(outside) >= len(waiting) or any(stack.in_backward(rank.main.frames) for rank in outside):
         return [_of_places(waiting + outside)]
     is_idle = all(rank.main.active is False for rank in outside)
     confidence: Confidence = "likely" if is_idle else "unsure"
     return [replace(finding, confidence=confidence) for finding in by_activity(outside)]
-
-
-def _may_be_waiting(rank: Rank) -> bool:
-    frames = rank.main.frames
-    return stack.in_backward(frames) or any(stack.communication(t.frames) for t in rank.threads)
 
 
 def _of_all_waiting(ranks: list[Rank]) -> Finding:
@@ -136,7 +140,7 @@ def _of_all_waiting(ranks: list[Rank]) -> Finding:
 
 def _of_none_waiting(ranks: list[Rank]) -> Finding:
     """Nobody waits for anybody. That is a fault only if all are stuck in a known way."""
-    if all(activity_of(rank).cause not in ("slow_code", "busy_loop") for rank in ranks):
+    if all(activity_of(rank).cause not in _AT_WORK for rank in ranks):
         finding, *others = by_activity(ranks)
         if not others:
             finding.summary += " No other rank is waiting."

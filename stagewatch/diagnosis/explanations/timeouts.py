@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from stagewatch.report.model import ComparedCall, Party
 
 from .. import frames as stack
-from ..evidence import Call, LoggedRank, RankEvidence
+from ..evidence import UNNAMED_OP, Call, HandledException, LoggedRank, RankEvidence
 from ..findings import Finding
 from ..job import Rank, is_p2p
 from ..matching import Made, disagreement
@@ -52,8 +52,11 @@ def explain(logged: Sequence[LoggedRank], world_size: int | None) -> list[Findin
     found = list(filter(None, map(_of_group, groups.values())))
     found = found or [_of_silence(entries, timed_out, world_size)]
     waiting = {rank.number for rank, _ in timed_out}
-    raised = [e for e in entries if e.rank.number not in waiting and e.logged.exception]
-    return found + [_of_raised(entry, timed_out) for entry in raised]
+    for entry in entries:
+        error = entry.logged.exception
+        if error and entry.rank.number not in waiting and not exceptions.is_consequence(error):
+            found.append(_of_raised(entry.rank, error, timed_out[0][1]))
+    return found
 
 
 def _entry(logged: LoggedRank) -> Entry:
@@ -81,7 +84,8 @@ def _of_group(entries: list[Entry]) -> Finding | None:
         return None
     seq = Counter(call.seq for _, call in calls).most_common(1)[0][0]
     together = [(rank, call) for rank, call in calls if call.seq == seq]
-    if not mixed and (mismatch := disagreement(together)):
+    described = [(rank, call) for rank, call in together if call.op != UNNAMED_OP]
+    if described and not mixed and (mismatch := disagreement(described)):
         return mismatches.explain(mismatch)
     if absent := [entry.rank for entry in entries if _stayed_away(entry.logged, seq)]:
         return _of_absent(absent, together, "never joined")
@@ -135,15 +139,13 @@ def _of_silence(entries: list[Entry], calls: list[Made], world_size: int | None)
     return Finding("undetermined", summary, _MORE_EVIDENCE, confidence="unsure")
 
 
-def _of_raised(entry: Entry, calls: list[Made]) -> Finding:
-    rank, exception = entry.rank, entry.logged.exception
-    assert exception is not None
+def _of_raised(rank: Rank, exception: HandledException, timed_out: Call) -> Finding:
     error = exceptions.quoted(exception)
     return Finding(
         "hidden_exception",
         sentence(
             f"{who([rank])} raised {error}{at(exception.location)}, and the others then timed out "
-            f"in {calls[0][1].op}"
+            f"in {timed_out.op}"
         ),
         "Mend the exception; the timeouts only follow from it.",
         {rank: party(rank, f"raised {error}", exception.location)},

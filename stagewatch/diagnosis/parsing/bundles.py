@@ -1,16 +1,21 @@
 """Saved evidence bundles."""
 
+import json
 import re
+import sys
 from collections.abc import Sequence
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from stagewatch.errors import StagewatchError
 
-from ..evidence import BUNDLE_VERSION, Bundle, Capture
+from ..evidence import BUNDLE_VERSION, Bundle, Capture, Frame, RankEvidence
 
 _START = re.compile(r'\s*\{\s*"(?:version|world_size|builtin_trainer|captures|pasted|logged)"')
+_VERSION = re.compile(r'\s*\{\s*"version":\s*(\d{1,9})')
+_FRAME = TypeAdapter(Frame)
 
 
 def is_bundle(text: str) -> bool:
@@ -18,39 +23,68 @@ def is_bundle(text: str) -> bool:
 
 
 def read_bundle(name: str, text: str) -> Bundle:
+    if version := _VERSION.match(text):
+        _check_version(name, int(version[1]))
     try:
-        bundle = Bundle.model_validate_json(text)
+        bundle = Bundle.model_validate(json.loads(text, object_hook=_Compactor()))
     except ValidationError as error:
-        bundle = _salvage(name, text, error)
+        first = error.errors()[0]
+        raise _damaged(name, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (ValueError, RecursionError) as error:
+        bundle = _salvage(name, text, str(error))
     _check_version(name, bundle.version)
     if not bundle.logged and not any(capture.nodes for capture in bundle.captures):
         raise StagewatchError(f"{name} is an evidence bundle with no capture in it")
     return bundle
 
 
-def _check_version(name: str, version: object) -> None:
-    if isinstance(version, int) and version > BUNDLE_VERSION:
+class _Compactor:
+    """Validates each rank as soon as it is parsed, and shares what ranks repeat.
+
+    Parsing the whole of a large job's bundle first would take several times the memory.
+    """
+
+    def __init__(self) -> None:
+        self._frames: dict[tuple[object, ...], Frame] = {}
+
+    def __call__(self, data: dict[str, Any]) -> object:
+        if "seq" in data:
+            for key in ("op", "group", "state", "dtype"):
+                if isinstance(data.get(key), str):
+                    data[key] = sys.intern(data[key])
+        elif isinstance(data.get("process"), dict):
+            return RankEvidence.model_validate(data)
+        elif isinstance(data.get("line"), int) and "file" in data and not data.get("locals"):
+            values = tuple(map(str, data.values()))
+            if values not in self._frames:
+                self._frames[values] = _FRAME.validate_python(data)
+            return self._frames[values]
+        return data
+
+
+def _damaged(name: str, problem: str) -> StagewatchError:
+    return StagewatchError(f"{name} is a damaged evidence bundle ({problem}); copy it again")
+
+
+def _check_version(name: str, version: int) -> None:
+    if version > BUNDLE_VERSION:
         raise StagewatchError(
             f"{name} is an evidence bundle of version {version}, and this Stagewatch reads up to "
             f"{BUNDLE_VERSION}; upgrade it"
         )
 
 
-def _salvage(name: str, text: str, error: ValidationError) -> Bundle:
+def _salvage(name: str, text: str, problem: str) -> Bundle:
     """Keeps the whole captures of a file that was cut short. Part of one would blame the rest."""
-    first = error.errors()[0]
-    where = ".".join(map(str, first["loc"]))
-    problem = f"{where}: {first['msg']}" if where else first["msg"]
     try:
         data = from_json(text, allow_partial=True)
-        _check_version(name, data.get("version"))
-        if first["type"] == "json_invalid" and len(data["captures"]) > 1:
-            bundle = Bundle.model_validate({**data, "captures": data["captures"][:-1]})
-            _note(bundle, f"{name} is cut short, so its newest capture is left out.")
-            return bundle
+        bundle = Bundle.model_validate({**data, "captures": data["captures"][:-1]})
     except (ValueError, KeyError, TypeError):
-        pass
-    raise StagewatchError(f"{name} is a damaged evidence bundle ({problem}); copy it again")
+        raise _damaged(name, problem) from None
+    if not bundle.captures:
+        raise _damaged(name, "it is cut short before the end of its first capture")
+    _note(bundle, f"{name} is cut short, so its newest capture is left out.")
+    return bundle
 
 
 def combine(bundles: Sequence[tuple[str, Bundle]]) -> Bundle:

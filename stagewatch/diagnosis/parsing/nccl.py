@@ -6,20 +6,17 @@ In them `[Rank N]` counts within the process group. Only torch's `[rankN]:` pref
 import re
 from collections.abc import Iterable
 
-from ..evidence import Call, Frame, HandledException, LoggedRank
+from ..evidence import UNNAMED_OP, Call, Frame, HandledException, LoggedRank
 from ..frames import own_line
 from ..members import MAX_RANKS
 from .dumps import add_frame
 from .lines import Label
 
-UNNAMED_OP = "collective"
 _WORK = re.compile(r"WorkNCCL\(((?:SeqNum|OpType)=.{0,300})")
 _FIELD = re.compile(r"\b(SeqNum|NumelIn|NumelOut)=(\d{1,18})(?=[,)])|\bOpType=(\w{1,40})(?=[,)])")
 _LOCAL_RANK = re.compile(r"\bRank (\d{1,6})\]")
 _GROUP = re.compile(r"\[PG (?:ID \d{1,9} PG GUID )?(\w{1,60})")
-_STATUS = re.compile(
-    r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18}), last completed (?:NCCL )?work: (-?\d{1,18})"
-)
+_STATUS = re.compile(r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18}),")
 _FAILED_WORK = re.compile(r"\bat (?:NCCL )?work(?: sequence id)?: (\d{1,18})")
 _DESYNC_CALL = re.compile(r"\[(\d{1,6})\] Timeout at collective: (\w{1,40}), #(\d{1,18})")
 _DESYNC_RANKS = re.compile(
@@ -93,9 +90,9 @@ class LogReader:
                 # Several processes call themselves by this number.
                 entry.in_subgroup = True
         elif status := _STATUS.search(line):
-            self._take_status(entry, line, int(status[1]), int(status[2]))
+            self._take_status(entry, line, int(status[1]))
 
-    def _take_status(self, entry: LoggedRank, line: str, enqueued: int, completed: int) -> None:
+    def _take_status(self, entry: LoggedRank, line: str, enqueued: int) -> None:
         group = named[1] if (named := _GROUP.search(line)) else None
         failed = _FAILED_WORK.search(line)
         # A dump signal gives the default group's counts, whichever group timed out.
@@ -104,14 +101,13 @@ class LogReader:
             fresh = LoggedRank(rank=entry.rank, host=entry.host)
             entry = self._other_groups.setdefault((entry.rank, group), fresh)
         entry.group = entry.group or group
-        entry.last_enqueued, entry.last_completed = enqueued, completed
+        entry.last_enqueued = enqueued
         if failed and entry.call is None:
             entry.call = Call(UNNAMED_OP, "", int(failed[1]), "issued")
 
     def _take_desync(self, label: Label, line: str) -> None:
         if self._speaker and self._speaker.in_subgroup:
             return
-        unlabelled = Label()
         if (timeout := _DESYNC_CALL.search(line)) and int(timeout[1]) < MAX_RANKS:
             entry = self._speaker = self._entry(int(timeout[1]), label)
             entry.call = entry.call or Call(_op(timeout[2]), "", int(timeout[3]), "issued")
@@ -119,7 +115,7 @@ class LogReader:
         elif (lagging := _DESYNC_RANKS.search(line)) and int(lagging[2] or -1) < self._desync_seq:
             for rank in map(int, re.findall(r"\d{1,6}", lagging[1])):
                 if rank < MAX_RANKS:
-                    self._entry(rank, unlabelled).absent = True
+                    self._entry(rank, Label()).absent = True
 
     def _take_traceback(self, entry: LoggedRank, line: str) -> None:
         """Torch puts its prefix on the traceback of an exception that nothing caught."""
@@ -141,9 +137,9 @@ def _call(fields: str) -> Call | None:
     op = next((op for _, _, op in found if op), None)
     if op is None:
         return None
-    sizes = {name: n for name, n in numbers.items() if name != "SeqNum"}
-    seq = numbers.get("SeqNum", 0)
-    return Call(_op(op), "", seq, "issued", None, 0, sizes.get("NumelIn"), sizes.get("NumelOut"))
+    call = Call(_op(op), "", numbers.get("SeqNum", 0), "issued")
+    call.numel_in, call.numel_out = numbers.get("NumelIn"), numbers.get("NumelOut")
+    return call
 
 
 def _exception(lines: list[str]) -> HandledException:

@@ -1,0 +1,27 @@
+"""Texts made to be slow to parse: long runs of what the readers' patterns begin with."""
+
+REPEATED = [
+    " ",
+    "9",
+    "a (",
+    "[1, ",
+    "[1, collective ",
+    "\x1b[",
+    "a1: ",
+    "rank ",
+    "site-packages/",
+    "WorkNCCL(SeqNum=",
+    '{"pid": 1, "thread_id": ',
+    '{"captures": [',
+    'File "',
+    "Thread 0x1 [",
+    "Thread 0x1 (most recent call first):\n",
+    'Thread 1 (idle): "MainThread"\n',
+    "f (a.py:1)\n",
+    "99 in:\nf (a.py:1)\n",
+    "[rank1]: Traceback (most recent call last):\n[rank1]:  x\n",
+]
+
+
+def repeated(unit, size):
+    return unit * (size // len(unit))

@@ -1,0 +1,93 @@
+"""When a stall is confirmed, and when the next capture is due."""
+
+import pytest
+
+from stagewatch.diagnosis.policy import LONGEST_BACKOFF, SOONEST, recovered, review
+from tests.diagnosis.scenes import call, job, rank
+
+KILL_AFTER = 600
+
+
+def slow_rank(stalled, waited=None, **more):
+    return job(rank(call("barrier", age=waited or stalled)), rank(**more), stalled=stalled)
+
+
+def silence(stalled, **more):
+    return job(rank(), rank(), stalled=stalled, **more)
+
+
+def watch(bundle_at, until=5000):
+    """Captures as the policy asks. Gives the time of the confirmation, and the captures' count."""
+    now, report, captures = 5.0, None, 0
+    while now < until:
+        verdict = review(bundle_at(now), report, KILL_AFTER)
+        report, captures = verdict.report, captures + 1
+        if report.status == "confirmed":
+            return now, captures
+        assert SOONEST <= verdict.next_capture_in <= LONGEST_BACKOFF
+        now += verdict.next_capture_in
+    return None, captures
+
+
+def test_a_deadlock_is_confirmed_by_a_second_capture_a_second_later():
+    def deadlock(now):
+        ranks = rank(call("recv", peer=1)), rank(call("recv", peer=0))
+        return job(*ranks, stalled=now, captures=1 if now == 5 else 2)
+
+    assert watch(deadlock) == (5 + SOONEST, 2)
+
+
+def test_a_slow_rank_is_confirmed_at_kill_after_with_few_captures():
+    confirmed_at, captures = watch(slow_rank)
+    assert confirmed_at == pytest.approx(KILL_AFTER, abs=SOONEST)
+    assert captures < 20
+
+
+def test_a_script_that_computes_in_silence_is_never_confirmed():
+    assert watch(silence)[0] is None
+
+
+def test_the_clock_always_runs_in_the_built_in_trainer():
+    confirmed_at, _ = watch(lambda now: silence(now, builtin_trainer=True))
+    assert confirmed_at == pytest.approx(KILL_AFTER, abs=SOONEST)
+
+
+def test_the_clock_starts_when_a_rank_begins_to_wait():
+    confirmed_at, _ = watch(lambda now: silence(now) if now <= 1000 else slow_rank(now, now - 1000))
+    assert confirmed_at == pytest.approx(1000 + KILL_AFTER, abs=SOONEST)
+
+
+@pytest.mark.parametrize("code", [0, None])
+def test_ranks_that_finished_do_not_start_the_clock_for_one_that_still_saves(code):
+    def last_one_saving(now):
+        finished = rank(state="exited", joined="left")
+        finished.process.exit_code = code
+        return job(rank(), finished, rank(joined="left"), stalled=now)
+
+    assert watch(last_one_saving)[0] is None
+
+
+def test_a_phases_patience_outlasts_kill_after():
+    confirmed_at, _ = watch(lambda now: slow_rank(now, phase="eval", patience_left=1800 - now))
+    assert confirmed_at == pytest.approx(1800, abs=SOONEST)
+
+
+def test_patience_does_not_cover_a_frozen_rank():
+    frozen = {"state": "stopped", "phase": "eval", "patience_left": 1800}
+    confirmed_at, _ = watch(lambda now: slow_rank(now, **frozen))
+    assert confirmed_at == pytest.approx(KILL_AFTER, abs=SOONEST)
+
+
+def test_a_new_stall_does_not_inherit_the_clock():
+    earlier = review(slow_rank(590), None, KILL_AFTER).report
+    assert review(slow_rank(20), earlier, KILL_AFTER).report.held_up_seconds == 20
+    assert review(slow_rank(595, 10), recovered(earlier), KILL_AFTER).report.held_up_seconds == 10
+
+
+def test_a_recovered_report_keeps_its_verdict():
+    report = recovered(review(slow_rank(30), None, KILL_AFTER).report)
+    assert (report.status, report.cause, report.holding_up) == ("recovered", "slow_code", False)
+
+
+def test_a_dump_of_a_healthy_trainer_is_never_confirmed():
+    assert review(silence(None, builtin_trainer=True), None, 0).report.status != "confirmed"
