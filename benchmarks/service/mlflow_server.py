@@ -21,6 +21,7 @@ ENVIRONMENT = Path(".tools/mlflow").absolute()
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
     # Its job runners are no part of tracking, and would take CPU from it.
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }

@@ -293,7 +293,7 @@ class Client:
     def request(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
         """Call any other route, and return its JSON."""
         response = self._connection.request(
-            method, path, repeatable=method == "GET", json=body, params=_given(**query)
+            method, path, repeatable=method == "GET", json=body, params=_given(**query) or None
         )
         return response.json() if response.content else None
 
