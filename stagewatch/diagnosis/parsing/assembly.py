@@ -86,7 +86,9 @@ def _is_bystander(process: Process) -> bool:
 
 def _adopt_children(processes: list[Dumped]) -> list[Dumped]:
     """The ranks. A process is a child if its parent is a rank, or if it loads data."""
-    by_pid = {(p.place, p.process.pid): p for p in processes if p.process.pid is not None}
+    by_pid: dict[Hashable, Dumped] = {
+        (p.place, p.process.pid): p for p in processes if p.process.pid is not None
+    }
     ranks: list[Dumped] = []
     children: list[tuple[Dumped, Dumped | None]] = []
     for dumped in processes:
@@ -96,16 +98,17 @@ def _adopt_children(processes: list[Dumped]) -> list[Dumped]:
             children.append((dumped, parent))
         else:
             ranks.append(dumped)
-    # A parent all of whose children are ranks only launched them.
+    # A parent whose child communicates only launched the ranks.
     launchers = {id(by_pid.get((p.place, p.process.parent))) for p in ranks}
     ranks += [child for child, parent in children if parent and id(parent) in launchers]
     ranks = [rank for rank in ranks if id(rank) not in launchers]
     if not ranks:
         return processes
-    labelled = {rank.label.rank: rank for rank in ranks if rank.label.rank is not None}
+    labelled = {rank.label.rank: rank for rank in ranks}
+    labelled.pop(None, None)
     loading = [r for r in ranks if waits_for_loader(main_thread(newest_threads(r.process)).frames)]
     for child, parent in children:
-        parent = parent or labelled.get(child.label.rank or -1) or (loading or ranks)[0]
+        parent = parent or labelled.get(child.label.rank) or (loading or ranks)[0]
         parent.children.append(child.process)
     return ranks
 

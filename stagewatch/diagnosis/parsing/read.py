@@ -1,5 +1,6 @@
 """Finds the evidence in any texts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +14,7 @@ from .dumps import Dump
 from .lines import Label, labelled_lines
 from .nccl import LogReader
 
+_PY_SPY_FRAME = re.compile(r"(?::\d{1,9}|\.py)\)$", re.MULTILINE)
 _EXPECTED = (
     "Give the output of `py-spy dump` (text or JSON) or of faulthandler, a log with NCCL's "
     "`Watchdog caught collective operation timeout` lines, or an evidence bundle"
@@ -34,7 +36,7 @@ def read_evidence(sources: Iterable[tuple[str, str]]) -> Bundle:
     names, hint = [], None
     for name, text in sources:
         names.append(name)
-        text = text.removeprefix("\ufeff")
+        text = text.removeprefix("\ufeff").removeprefix("```json").removesuffix("```\n")
         if bundles.is_bundle(text):
             saved.append((name, bundles.read_bundle(name, text)))
             continue
@@ -63,7 +65,8 @@ def _dumps(lines: list[tuple[Label, str]]) -> Iterator[Dump]:
         streams[label].append(line)
     for label, stream in streams.items():
         text = "\n".join(stream)
-        yield from pyspy_text.read(label, stream)
+        if _PY_SPY_FRAME.search(text):
+            yield from pyspy_text.read(label, stream)
         if '"thread_id"' in text:
             yield from pyspy_json.read(label, text)
         if "most recent call first" in text:

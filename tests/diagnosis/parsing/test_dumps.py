@@ -22,6 +22,8 @@ from tests.diagnosis.parsing.texts import (
 )
 from tests.diagnosis.scenes import verdict
 
+WORKER = "torch/utils/data/_utils/worker.py"
+
 
 def py_spy_json(number, frames):
     found = [{"name": n, "filename": f, "module": None, "line": line} for n, f, line in frames]
@@ -124,7 +126,7 @@ def test_the_launcher_is_left_out_and_a_loader_worker_is_followed():
     launcher = [("_invoke_run", "torch/distributed/elastic/agent/server/api.py", 870)]
     fetching = [
         ("__getitem__", "data.py", 18),
-        ("_worker_loop", "torch/utils/data/_utils/worker.py", 349),
+        ("_worker_loop", WORKER, 349),
     ]
     ranks = [
         py_spy(100 + i, frames, command=f"python train.py --local_rank={i}", parent=99)
@@ -134,6 +136,16 @@ def test_the_launcher_is_left_out_and_a_loader_worker_is_followed():
     assert verdict(report) == ("data_stall", [2], "likely")
     assert report.culprits[0].location == "data.py:18 in __getitem__"
     assert all(99 not in group.pids for group in report.stacks)
+
+
+def test_a_loader_worker_belongs_to_the_rank_whose_prefix_it_has():
+    worker = [("__getitem__", "data.py", 18), ("_worker_loop", WORKER, 349)]
+    parts = [(1, 101, IN_LOADER), (0, 100, IN_LOADER), (0, 200, worker), (2, 102, IN_ALL_REDUCE)]
+    report = report_on("".join(prefixed(f"[rank{r}]: ", py_spy(*dump)) for r, *dump in parts))
+    assert [party.location for party in report.culprits] == [
+        "data.py:18 in __getitem__",
+        "train.py:55 in step",
+    ]
 
 
 def test_a_minority_in_another_collective_is_only_a_guess():
