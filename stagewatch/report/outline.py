@@ -126,7 +126,10 @@ def comparison(calls: Sequence[ComparedCall]) -> Comparison:
 
 def stacks(report: Report, limit: int) -> tuple[list[Stack], str | None]:
     """The stacks worth reading, culprits first, and a sentence on those left out."""
-    busy = sorted((group for group in report.stacks if not group.idle), key=lambda g: not g.culprit)
+    busy = [group for group in report.stacks if not group.idle]
+    # Once a culprit's own line is known, its helper threads matter less than the victims.
+    has_line = any(group.culprit and _has_user_code(group) for group in busy)
+    busy.sort(key=lambda group: (has_line and not _has_user_code(group), not group.culprit))
     left_out = []
     if len(busy) > limit:
         left_out.append(counted(len(busy) - limit, "more stack"))
@@ -141,12 +144,13 @@ def logs(report: Report) -> list[tuple[int, list[str]]]:
 
 
 def place(frame: StackFrame) -> str:
-    return _from_package(f"{frame.file}:{frame.line}" if frame.line else frame.file)
+    file = frame.file.rpartition("/")[2] if frame.kind == "native" else _from_package(frame.file)
+    return f"{file}:{frame.line}" if frame.line else file
 
 
 def _from_package(path: str) -> str:
     """Where a library is installed says nothing about a hang."""
-    return path.rpartition("-packages/")[2]
+    return re.split(r"-packages/|/lib/python3\.\d+/", path)[-1]
 
 
 def _group_parties(parties: Sequence[Party], *, exact: bool) -> list[list[Party]]:
@@ -192,7 +196,7 @@ def _where(parties: Sequence[Party]) -> str:
 def _stack(group: StackGroup) -> Stack:
     who = _processes(group.ranks, group.pids, group.count)
     # Without any line of the user's, there is nothing to fold the library's around.
-    has_user_code = any(frame.kind == "user" for frame in group.frames)
+    has_user_code = _has_user_code(group)
     stretches = []
     for plain, numbered in groupby(
         enumerate(group.frames),
@@ -201,6 +205,10 @@ def _stack(group: StackGroup) -> Stack:
         frames = [frame for _, frame in numbered]
         stretches.append((frames, plain and len(frames) > 2))
     return Stack(f"{who} · {group.thread}" if group.thread else who, group.culprit, stretches)
+
+
+def _has_user_code(group: StackGroup) -> bool:
+    return any(frame.kind == "user" for frame in group.frames)
 
 
 def _is_plain(frame: StackFrame) -> bool:

@@ -19,9 +19,9 @@ STATUS_STYLES = {"suspected": "yellow", "confirmed": "red", "recovered": "green"
 BRIEF_STACKS = 4
 BRIEF_LOG_LINES = 3
 BRIEF_TRACEBACK_LINES = 8
-CULPRIT_FRAMES = (3, 4)
+CULPRIT_FRAMES = (2, 3)
 OTHER_FRAMES = (1, 2)
-"""How many of the innermost frames, and of the innermost frames of the user's code."""
+"""How many of the innermost Python frames, and of the innermost frames of the user's code."""
 
 
 def render_text(report: Report, *, full: bool = False) -> RenderableType:
@@ -118,7 +118,8 @@ def _brief_stack(stack: outline.Stack, in_depth: bool) -> Iterator[_Indented]:
     innermost, most_own = CULPRIT_FRAMES if in_depth else OTHER_FRAMES
     frames = stack.frames
     own = [index for index, frame in enumerate(frames) if frame.kind == "user"][:most_own]
-    kept = {*range(innermost), *own, *(i for i, frame in enumerate(frames) if frame.device_wait)}
+    python = [index for index, frame in enumerate(frames) if frame.kind != "native"][:innermost]
+    kept = {0, *python, *own, *(i for i, frame in enumerate(frames) if frame.device_wait)}
     for is_kept, run in groupby(range(min(max(kept) + 1, len(frames))), key=kept.__contains__):
         indexes = list(run)
         if is_kept:

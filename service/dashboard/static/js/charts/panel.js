@@ -27,7 +27,7 @@ export class Panel {
     const progress = runs.map((run) => [run.id, run.attempt, run.step, run.latest[name]]);
     const wanted = JSON.stringify([progress, axis, zoom]);
     if (wanted === this.#loadedFor) return false;
-    const [unit, unitName] = isBytes(name) ? byteUnit(Math.max(...runs.map((run) => run.latest[name] || 0))) : [1, ""];
+    const [unit, unitName] = isBytes(name) ? byteUnit(Math.max(...runs.map((run) => Number(run.latest[name]) || 0))) : [1, ""];
     const line = async (run, colour) => {
       const curve = await fetchCurve(run, name, axis, zoom);
       return { ...curve, ys: curve.ys.map((y) => y / unit), colour, label: runs.length > 1 ? run.name : null };

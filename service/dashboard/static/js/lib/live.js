@@ -3,7 +3,7 @@
 import { Problem } from "./api.js";
 import { $, show } from "./dom.js";
 
-const SLOWEST = 30_000;
+const SLOWEST = 10_000;
 const failures = new Map();
 
 /**

@@ -81,7 +81,7 @@ function frame({ kind, function: name, file, line, source, device_wait: waitsFor
     null,
     h("span.function", null, name),
     " ",
-    h("span.place", null, file.split("-packages/").at(-1), line ? `:${line}` : null),
+    h("span.place", null, file.split(/-packages\/|\/lib\/python3\.\d+\//).at(-1), line ? `:${line}` : null),
     waitsForDevice && h("span.badge.warning.aside", null, "only waits for the device"),
     kind === "user" && source && h("span.line", null, source.trim()),
   );
