@@ -23,6 +23,7 @@ def save(tx: Tx, sha256: str, archive: bytes) -> None:
     again = code.update().where(code.c.sha256 == sha256).values(uploaded_at=tx.now)
     if not tx.execute(again).rowcount:
         tx.insert(code, sha256=sha256, uploaded_at=tx.now, archive=archive)
+    drop_unused(tx)
 
 
 def exists(tx: Tx, sha256: str) -> bool:
@@ -36,8 +37,7 @@ def load(tx: Tx, sha256: str) -> bytes:
     return archive
 
 
-def drop_unused(tx: Tx, sha256: str) -> None:
+def drop_unused(tx: Tx) -> None:
     """A recent upload stays, because a submission that names it may be on its way."""
-    used = sa.exists().where(runs.c.code == sha256)
-    old = code.c.uploaded_at < tx.now - UNUSED_SECONDS
-    tx.execute(code.delete().where(code.c.sha256 == sha256, old, ~used))
+    used = sa.exists().where(runs.c.code == code.c.sha256)
+    tx.execute(code.delete().where(code.c.uploaded_at < tx.now - UNUSED_SECONDS, ~used))

@@ -47,6 +47,8 @@ async def _respond(_request: Request, error: Exception) -> Response:
             return _invalid(error.errors)
         case Invalid():
             return _invalid([(error.field, error.message)])
+        case RequestValidationError(body=bytes()):
+            return _invalid([("body", "must be JSON, sent with `Content-Type: application/json`")])
         case RequestValidationError():
             # Pydantic's messages leave the input out, which may be a secret.
             return _invalid((_field(found["loc"]), found["msg"]) for found in error.errors())

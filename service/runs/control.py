@@ -94,7 +94,7 @@ def delete(tx: Tx, run: Row) -> None:
         checkpoints.order_pruning(tx, worker.id, run.run_dir)
     tx.execute(tables.runs.delete().where(tables.runs.c.id == run.id))
     if run.code:
-        uploads.drop_unused(tx, run.code)
+        uploads.drop_unused(tx)
 
 
 def _require_resumable(tx: Tx, run: Row, old: RunSpec, new: RunSpec) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, cast
 
 import numpy as np
 
@@ -37,55 +36,58 @@ def deliver(tx: Tx, settings: ServiceSettings, worker_id: str, delivery: Deliver
         return Receipt(next=node.next_record)
     attempt = tx.get(tables.attempts, node.attempt_id)
     spec = tx.get(tables.runs, attempt.run_id).spec
+    new = [
+        scrubbed(r, spec) if isinstance(r, LogLines | Notice | Outcome | Ended) else r for r in new
+    ]
     skew = 0 if delivery.clock is None else tx.now - delivery.clock
     skew = skew if abs(skew) > TOLERATED_SKEW else 0
 
-    lines = [scrubbed(record, spec) for record in new if isinstance(record, LogLines)]
-    if lines:
+    if lines := [record for record in new if isinstance(record, LogLines)]:
         for record in lines:
             record.time += skew
         logs.append(tx, attempt.run_id, attempt.number, lines, settings.max_log_bytes)
-
-    superseded = attempt.ended_at is not None or node.lost or node.released
-    others = (record for record in new if not isinstance(record, LogLines))
-    for kind, group in groupby(others, type):
-        records = list(group)
-        if kind is Ended:
-            if not node.released:
-                attempts.node_ended(tx, settings, node.id, scrubbed(cast(Ended, records[0]), spec))
-            break
-        if superseded:
-            _refuse(tx, node, records)
-        elif kind is protocol.Points:
-            attempts.note_running(tx, attempt.run_id)
-            progress.add_points(tx, attempt.id, _gather(tx, attempt.run_id, records, skew))
+    if not node.released:
+        rest = [record for record in new if not isinstance(record, LogLines | Ended)]
+        if attempt.ended_at is None and not node.lost:
+            _take(tx, attempt, node, rest, skew)
         else:
-            for other in records:
-                _apply(tx, attempt, node, other, spec)
+            _refuse(tx, node, rest)
+        if ended := next((record for record in new if isinstance(record, Ended)), None):
+            attempts.node_ended(tx, settings, node.id, ended)
 
     tx.update(tables.placements, node.id, next_record=node.next_record + len(new))
     return Receipt(next=node.next_record + len(new))
 
 
-def _apply(tx: Tx, attempt: Row, node: Row, record: Record, spec: dict[str, Any]) -> None:
+def _take(tx: Tx, attempt: Row, node: Row, records: Sequence[Record], skew: float) -> None:
+    for kind, group in groupby(records, type):
+        if kind in (Started, protocol.Points):
+            attempts.note_running(tx, attempt.run_id)
+        if kind is protocol.Points:
+            progress.add_points(tx, attempt.id, _gather(tx, attempt.run_id, list(group), skew))
+        else:
+            for record in group:
+                _apply(tx, attempt, node, record)
+
+
+def _apply(tx: Tx, attempt: Row, node: Row, record: Record) -> None:
     match record:
         case Started():
-            attempts.note_running(tx, attempt.run_id)
             progress.begin(tx, attempt, record)
         case Saved():
             checkpoints.publish(tx, attempt, node.worker_id, record)
         case Notice():
-            notices.take(tx, attempt, scrubbed(record, spec))
+            notices.take(tx, attempt, record)
         case Outcome():
             earlier = tx.get(tables.placements, node.id).outcome
             if not earlier or earlier["result"] != "failed":
-                tx.update(tables.placements, node.id, outcome=scrubbed(record, spec).model_dump())
+                tx.update(tables.placements, node.id, outcome=record.model_dump())
 
 
 def _refuse(tx: Tx, node: Row, records: Sequence[Record]) -> None:
     """A superseded attempt's checkpoints will never be used, so they only take up room."""
     for record in records:
-        if isinstance(record, Saved) and not node.released:
+        if isinstance(record, Saved):
             checkpoints.order_pruning(tx, node.worker_id, record.path)
 
 

@@ -1,20 +1,22 @@
 """The service in this process, on a clock that tests move, with workers that tests play."""
 
-from dataclasses import replace
-from functools import cache
-
 from fastapi.testclient import TestClient
 
 from stagewatch.protocol.worker import Orders
-from stagewatch.service.app import create_app, open_service
+from stagewatch.service.app import create_app
 from stagewatch.service.background import Supervisor
+from stagewatch.service.context import Service
 from stagewatch.service.fleet.scheduler import Scheduler
 from stagewatch.service.monitoring import Monitor
 from stagewatch.service.runs.review import review_captures
 from stagewatch.service.settings import ServiceSettings
 from stagewatch.service.store.database import Database
+from stagewatch.service.store.migrate import migrate
+from stagewatch.service.store.tables import metadata
+from stagewatch.service.tokens import ensure_admin
 
 ADMIN = "the-admin-token"
+TOP_LEVEL = ("name", "watchdog", "max_restarts", "priority")
 
 
 def trainer_spec(**sections):
@@ -25,40 +27,39 @@ def trainer_spec(**sections):
     return {"name": "tiny", "trainer": trainer | sections, **top}
 
 
-TOP_LEVEL = ("name", "watchdog", "max_restarts", "priority")
-
-
 def script_spec(nodes=1, ranks=1, env=None, **top):
     script = {"path": "/code/train.py", "nodes": nodes, "ranks_per_node": ranks, "env": env or {}}
     return {"name": "script", "script": script, **top}
 
 
-@cache
-def _app():
-    """Building the routes takes longer than most tests, so they share one application."""
-    return create_app(None)
-
-
 class Harness:
-    def __init__(self, folder, database_url, **settings):
+    """Building routes and schemas takes longer than most tests, so they share one, and `reset` it."""
+
+    def __init__(self, folder, database_url):
+        self._fixed = {"home": folder, "token": ADMIN, "database_url": database_url}
+        self._db = Database(database_url, clock=lambda: self.now)
         self.now = 1_800_000_000.0
-        settings = ServiceSettings(
-            home=folder, token=ADMIN, database_url=database_url, **{"start_grace": 0, **settings}
-        )
-        opened = open_service(settings)
-        opened.db.close()
-        self.service = replace(opened, db=Database(database_url, clock=lambda: self.now))
-        self.workers = []
+        migrate(self._db)
+        self.http = TestClient(create_app(None))
+
+    def reset(self, **settings):
+        settings = ServiceSettings(**{"start_grace": 0, **self._fixed, **settings})
+        self.service, self.workers = Service(self._db, settings), []
+        with self._db.write() as tx:
+            for table in reversed(metadata.sorted_tables):
+                tx.execute(table.delete())
+            ensure_admin(tx, settings)
         self.restart_server()
+        return self
 
     def restart_server(self):
-        app = _app()
-        app.state.service, app.state.monitor = self.service, Monitor(self.service)
-        self.http = TestClient(app, headers={"Authorization": f"Bearer {ADMIN}"})
+        state = self.http.app.state
+        state.service, state.monitor = self.service, Monitor(self.service)
+        self.http.headers["Authorization"] = f"Bearer {ADMIN}"
         self._supervisor, self._scheduler = Supervisor(self.service), Scheduler(self.service)
 
     def close(self):
-        self.service.db.close()
+        self._db.close()
 
     def call(self, method, path, body=None, status=None, token=None, **query):
         """The answer's JSON. Without `status`, the call must succeed."""

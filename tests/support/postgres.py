@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.waiting import free_port, wait_for
 
+BOTH_DATABASES = ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)]
+
 
 @contextmanager
 def postgres_server():
@@ -69,9 +71,13 @@ def postgres():
         yield url
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
-def database_url(request, tmp_path):
-    """An empty database of each kind."""
+def empty_database(request, folder):
+    """The URL of an empty database, for a fixture whose `params` are `BOTH_DATABASES`."""
     if request.param == "sqlite":
-        return f"sqlite:///{tmp_path / 'test.db'}"
+        return f"sqlite:///{folder / 'test.db'}"
     return create_database(request.getfixturevalue("postgres"))
+
+
+@pytest.fixture(params=BOTH_DATABASES)
+def database_url(request, tmp_path):
+    return empty_database(request, tmp_path)

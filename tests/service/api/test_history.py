@@ -67,8 +67,8 @@ def test_logs_by_rank_search_tail_and_page(api, job, monkeypatch):
     assert texts(run, cursor=page["next"], limit=1) == ["line 301"]
 
 
-def test_a_long_line_and_a_long_log_are_cut_with_a_mark(make_api):
-    api = make_api(max_log_bytes=30_000)
+def test_a_long_line_and_a_long_log_are_cut_with_a_mark(api):
+    api.reset(max_log_bytes=30_000)
     worker = api.worker()
     run = api.start(script_spec())
     worker.job.print("x" * 20_005)

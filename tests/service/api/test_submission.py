@@ -135,6 +135,26 @@ def test_uploaded_code_reaches_only_the_worker_that_runs_it(api):
     api.get(f"/v1/code/{digest}", token=other, status=403)
 
 
+def test_an_upload_that_no_run_names_goes_after_a_day(api):
+    def upload(content):
+        archive = gzip.compress(content)
+        digest = hashlib.sha256(archive).hexdigest()
+        api.http.put(f"/v1/code/{digest}", content=archive)
+        return digest
+
+    used, unused = upload(b"a"), upload(b"b")
+    api.submit({"script": {"path": "train.py", "code": used}})
+    api.now += 25 * 3600
+    fresh = upload(b"c")
+    found = [api.http.get(f"/v1/code/{digest}").status_code for digest in (used, unused, fresh)]
+    assert found == [200, 404, 200]
+
+
+def test_json_without_its_content_type_is_told_so(api):
+    refusal = api.http.post("/v1/tokens", content='{"name": "ada"}').json()
+    assert "Content-Type: application/json" in refusal["detail"]
+
+
 def test_pasted_dumps_are_diagnosed_raw_or_in_json(api):
     dump = (
         "Process 41: python train.py\nPython v3.11.7 (/usr/bin/python3)\n\n"

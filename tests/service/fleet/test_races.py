@@ -43,6 +43,7 @@ class RacingWorker:
             del self.holding[attempt]
 
 
+@pytest.mark.slow
 def test_racing_servers_and_workers_lease_no_slot_and_no_run_twice(tmp_path, database_url):
     servers = [
         Cluster(tmp_path / name, database_url=database_url, worker_timeout=600) for name in "ab"

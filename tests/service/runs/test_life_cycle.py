@@ -163,8 +163,8 @@ def test_pause_saves_and_resume_takes_another_layout(api):
     assert lease.spec.trainer.parallel.schedule == "none"
 
 
-def test_a_run_that_will_not_stop_is_killed_and_still_paused(make_api):
-    api = make_api(stop_timeout=8)
+def test_a_run_that_will_not_stop_is_killed_and_still_paused(api):
+    api.reset(stop_timeout=8)
     worker = api.worker()
     run = api.start(script_spec())
     worker.job.log([1], loss=1.0)

@@ -131,8 +131,8 @@ def test_a_returning_worker_delivers_only_logs_for_its_superseded_attempt(api):
     assert (run.state, api.get("/v1/workers/a")["free_slots"]) == ("running", 1)
 
 
-def test_while_no_worker_is_heard_a_run_is_given_until_kill_after(make_api):
-    api = make_api(start_grace=30)
+def test_while_no_worker_is_heard_a_run_is_given_until_kill_after(api):
+    api.reset(start_grace=30)
     run, a, b = two_nodes(api, watchdog={"kill_after": 200})
     a.cut_off = b.cut_off = True
     api.advance(100, step=8)
@@ -147,8 +147,8 @@ def test_while_no_worker_is_heard_a_run_is_given_until_kill_after(make_api):
     assert run.state == "queued"
 
 
-def test_nothing_expires_while_a_restarted_server_waits_for_its_workers(make_api):
-    api = make_api(start_grace=30)
+def test_nothing_expires_while_a_restarted_server_waits_for_its_workers(api):
+    api.reset(start_grace=30)
     late = api.worker("a", 1)
     run = api.start(script_spec(watchdog={"kill_after": 5}))
     api.worker("b", 1)

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -14,11 +16,13 @@ def test_the_migrated_schema_is_the_declared_one(api):
         assert compare_metadata(MigrationContext.configure(tx.connection), metadata) == []
 
 
-def test_a_database_of_a_later_version_is_refused(api):
-    with api.service.db.write() as tx:
-        tx.connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
-    with pytest.raises(StagewatchError, match="newer Stagewatch"):
-        migrate(api.service.db)
+def test_a_database_of_a_later_version_is_refused(database_url):
+    with closing(Database(database_url)) as db:
+        migrate(db)
+        with db.write() as tx:
+            tx.connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+        with pytest.raises(StagewatchError, match="newer Stagewatch"):
+            migrate(db)
 
 
 @pytest.mark.parametrize("url", ["mysql://user:hunter2@host/db", "sqlite://", "nonsense"])
