@@ -33,7 +33,7 @@ def script_spec(nodes=1, ranks=1, env=None, **top):
 
 
 class Harness:
-    """Building routes and schemas takes longer than most tests, so they share one, and `reset` it."""
+    """Building one takes longer than most tests, so they share it, with a `reset` between."""
 
     def __init__(self, folder, database_url):
         self._fixed = {"home": folder, "token": ADMIN, "database_url": database_url}
