@@ -163,9 +163,9 @@ class Agent:
 
     def _take_on(self, assignment: Assignment) -> None:
         attempt_id, lease = assignment.attempt_id, assignment.lease
-        if assignment.want != "run" or self._kill_at is not None:
+        if assignment.want != "run":
             self._courier.abandon(attempt_id)
-        elif lease is None or self._busy(lease.slots):
+        elif lease is None or self._node.leaving.is_set() or self._busy(lease.slots):
             return
         else:
             self._attempts[attempt_id] = Attempt(

@@ -91,7 +91,8 @@ class Attempt:
         try:
             ending = self._prepare_and_run()
         except _Withdrawn:
-            ending = [Ended(exit_code=None, killed=True)]
+            ending = [] if self._kill else [Outcome(result="stopped")]
+            ending.append(Ended(exit_code=None, killed=True))
         except StagewatchError as error:
             ending = [Outcome(result="failed", message=str(error)), Ended(exit_code=None)]
         except Exception as error:
@@ -189,7 +190,7 @@ class Attempt:
                 ending.append(outcome)
         if job.succeeded:
             return [*ending, Ended(exit_code=0)]
-        if preempted and not (killed or self._journal.has_outcome):
+        if preempted and not (self._kill or self._journal.has_outcome):
             return [*ending, Outcome(result="stopped"), Ended(exit_code=job.exit_code, killed=True)]
         if crash is None and not killed:
             crash = job.launcher_crash()
