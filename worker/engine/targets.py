@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from stagewatch.cli.options import connect
 from stagewatch.client import Client
 from stagewatch.config import hub
 from stagewatch.config.check import parse_spec
@@ -30,9 +31,10 @@ def trainer_of_file(file: Path, overrides: Sequence[str], *, need_curriculum: bo
 
 def find_step(target: str, step: int, overrides: Sequence[str]) -> tuple[TrainerSpec, Counters]:
     """The spec of a file or run, and what it has done before `step`."""
-    with Client() as client:
+    saved: list[Checkpoint] = []
+    with connect() as client:
         if Path(target).is_file() or target.endswith((".yaml", ".yml", ".json")):
-            trainer, saved = trainer_of_file(Path(target), overrides, need_curriculum=True), []
+            trainer = trainer_of_file(Path(target), overrides, need_curriculum=True)
         elif overrides:
             raise StagewatchError(f"--set changes a spec file, but {target} is not a file")
         else:
@@ -54,7 +56,7 @@ def find_checkpoint(target: str, step: int | None) -> Path:
             f"{target} is not a checkpoint folder: it has no {MANIFEST_FILE}; name the folder of "
             "one step, or the run"
         )
-    with Client() as client:
+    with connect() as client:
         saved = client.checkpoints(target)
     folder = Path(_pick(saved, step, target).path)
     if not folder.is_dir():
@@ -111,7 +113,7 @@ def _trainer(spec: RunSpec, name: str) -> TrainerSpec:
 
 
 def _stored_curriculum(name: str) -> dict[str, Any]:
-    with Client() as client:
+    with connect() as client:
         body: dict[str, Any] = client.request("GET", f"/v1/curricula/{quote(name, safe='')}")[
             "spec"
         ]

@@ -75,3 +75,4 @@ def test_a_vocabulary_of_unknown_tokens_gets_no_tokenizer(saved, tmp_path):
     write_model(trainer, weights, tmp_path / "out")
     names = {path.name for path in (tmp_path / "out").iterdir()}
     assert names == {"config.json", "model.safetensors"}
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

@@ -83,6 +83,7 @@ def _write_weights(
     for filename, names in plan.filename_to_tensors.items():
         shard = {name: convert(name, "cpu") for name in names}
         save_file(shard, folder / filename, metadata={"format": "pt"})
+        (folder / filename).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
     if plan.is_sharded:
         index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
