@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from functools import lru_cache
 
 from .spec import CurriculumSpec
 
@@ -20,14 +20,13 @@ def length_at(curriculum: CurriculumSpec, step: int) -> int:
     return min(max(length - length % multiple, shortest), end)
 
 
-def next_change(curriculum: CurriculumSpec, step: int) -> int | None:
+def _next_change(curriculum: CurriculumSpec, step: int, length: int) -> int | None:
     """The first later step that may have another length. None when the length is final."""
     if curriculum.type == "discrete":
         assert curriculum.until is not None
         index = bisect_left(curriculum.until, step)
         return curriculum.until[index] + 1 if index < len(curriculum.until) else None
     start, end, steps, degree = _ramp(curriculum)
-    length = length_at(curriculum, step)
     if length == end:
         return None
     share = (length + curriculum.multiple - start) / (end - start)
@@ -38,12 +37,15 @@ def next_change(curriculum: CurriculumSpec, step: int) -> int | None:
     return change
 
 
-def length_changes(curriculum: CurriculumSpec) -> Iterator[tuple[int, int]]:
+@lru_cache(maxsize=8)
+def length_changes(curriculum: CurriculumSpec) -> tuple[tuple[int, int], ...]:
     """Every length that the curriculum gives, as (its first step, the length)."""
+    changes = []
     step: int | None = 1
     while step is not None:
-        yield step, length_at(curriculum, step)
-        step = next_change(curriculum, step)
+        changes.append((step, length_at(curriculum, step)))
+        step = _next_change(curriculum, *changes[-1])
+    return tuple(changes)
 
 
 def _ramp(curriculum: CurriculumSpec) -> tuple[int, int, int, float]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from .curriculum import length_at, next_change
+from .curriculum import length_at, length_changes
 from .spec import CurriculumSpec, RampupSpec, StopSpec, TrainerSpec, Unit
 
 MAX_STEPS = 10**12
@@ -97,34 +97,40 @@ class Pace:
 
         The cost grows with the number of shapes, not of steps.
         """
-        while not reached(stop, done) and done.step <= MAX_STEPS:
-            length, batch = self.length(done.step + 1), self.batch_size(done.samples)
-            tokens = batch * self.folds(length) * length
-            change = self.curriculum and next_change(self.curriculum, done.step + 1)
-            limits = (
-                MAX_STEPS + 1 - done.step,
-                change - 1 - done.step if change else None,
-                self._steps_at_batch(done.samples),
-                stop.steps and stop.steps - done.step,
-                stop.samples and -((done.samples - stop.samples) // batch),
-                stop.tokens and -((done.tokens - stop.tokens) // tokens),
-            )
-            span = Span(done, min(limit for limit in limits if limit), length, batch, tokens)
-            yield span
-            done = span.after(span.steps)
+        changes = length_changes(self.curriculum) if self.curriculum else ((1, self.seq_len),)
+        last_steps = [*(first - 1 for first, _ in changes[1:]), MAX_STEPS + 1]
+        batch, until = self._batch_until(done.samples)
+        for (_, length), last in zip(changes, last_steps, strict=True):
+            while done.step < last:
+                if reached(stop, done):
+                    return
+                if until and done.samples >= until:
+                    batch, until = self._batch_until(done.samples)
+                tokens = batch * self.folds(length) * length
+                limits = (
+                    last - done.step,
+                    until and (until - done.samples) // batch,
+                    stop.steps and stop.steps - done.step,
+                    stop.samples and -((done.samples - stop.samples) // batch),
+                    stop.tokens and -((done.tokens - stop.tokens) // tokens),
+                )
+                span = Span(done, min(filter(None, limits)), length, batch, tokens)
+                yield span
+                done = span.after(span.steps)
 
     def _samples_per_increment(self, ramp: RampupSpec) -> float:
         return ramp.samples / ((self.global_batch - ramp.start) // ramp.increment)
 
-    def _steps_at_batch(self, samples: int) -> int | None:
+    def _batch_until(self, samples: int) -> tuple[int, int | None]:
+        """The batch after `samples`, and the samples after which the next size takes over."""
         ramp, batch = self.rampup, self.batch_size(samples)
         if not ramp or batch == self.global_batch:
-            return None
+            return batch, None
         increments = (batch - ramp.start) // ramp.increment + 1
         steps = max(1, int((increments * self._samples_per_increment(ramp) - samples) / batch) - 1)
         while self.batch_size(samples + steps * batch) == batch:
             steps += 1
-        return steps
+        return batch, samples + steps * batch
 
 
 def reached(stop: StopSpec, done: Counters) -> bool:

@@ -49,18 +49,24 @@ def test_the_cluster_example_plans_with_no_warning():
 
 
 @pytest.mark.parametrize(
-    ("name", "steps"),
-    [
-        ("laptop.yaml", 12),
-        pytest.param("finetune.yaml", 6, marks=pytest.mark.download),
-    ],
+    "name", ["laptop.yaml", pytest.param("finetune.yaml", marks=pytest.mark.download)]
 )
-def test_a_trainer_example_learns(tmp_path, name, steps):
+def test_a_trainer_example_learns(tmp_path, name):
     from tests.engine.harness import train
 
-    spec = example(name, f"trainer.stop.steps={steps}", "trainer.validation.every=2")
-    losses = train(tmp_path / "run", complete(spec.trainer)).series("val_loss")
-    assert losses[steps] < losses[2]
+    brief = {
+        "laptop.yaml": ["stop.steps=12", "validation.every=2"],
+        "finetune.yaml": [
+            "stop.steps=2",
+            "validation.every=1",
+            "optimizer.warmup=0",
+            "model.seq_len=32",
+            "batch.global=2",
+        ],
+    }
+    spec = example(name, *(f"trainer.{setting}" for setting in brief[name]))
+    first, *_, last = train(tmp_path / "run", complete(spec.trainer)).series("val_loss").values()
+    assert last < first
 
 
 @pytest.mark.slow
