@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from stagewatch.worker.watchdog.history import TRANSFERS
+from stagewatch.worker.watchdog.launch import MEMORY_FOLDER
 from stagewatch.worker.watchdog.node import NodeWatch
 from tests.watchdog.harness import forkrun, job_environment
 
@@ -24,7 +25,10 @@ KINDS = ("collective", "transfer")
 
 def run(job: str, rows: int, probed: bool) -> dict[str, float]:
     """The job's own figures, with rank 0's calls and the watchdog's share of a core."""
-    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as output:
+    with (
+        tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as name,
+        tempfile.TemporaryFile("w+") as output,
+    ):
         node, environment = NodeWatch(Path(name), host="here"), job_environment(name)
         process = subprocess.Popen(
             [*forkrun(JOBS, 2), job, str(rows)],

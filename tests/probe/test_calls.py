@@ -91,3 +91,11 @@ def test_frameworks_are_seen_and_compute_exactly_what_they_do_without_the_probe(
     assert {call.op for call in calls_in("zero_three", rank)} >= gathers_and_scatters
     assert [call.duration is not None for call in calls_in("dtensor", rank)] == [True]
     assert [call.op for call in rank.calls if call.numel_in == 7] == ["all_reduce"] * 2
+
+
+def test_the_missing_work_of_a_synchronous_nccl_call_unboxes_to_none():
+    import torch.distributed as dist
+
+    from stagewatch.worker.probe.operators import unbox_work
+
+    assert unbox_work(dist.Work.boxed(None)) is None

@@ -39,7 +39,7 @@ class CallHooks:
             around = functools.partial(self._collective, collective)
             operators.intercept(collective.operator, around)
         operators.intercept(operators.functional_wait(), self._wait_for_tensor)
-        # Sends and receives always start in Python, where a hook costs a third as much.
+        # Sends and receives always start in Python, where a hook costs less.
         _patch(dist.ProcessGroup, "send", functools.partial(self._transfer, "send", True))
         _patch(dist.ProcessGroup, "recv", functools.partial(self._transfer, "recv", True))
         _patch(
