@@ -93,7 +93,6 @@ def hidden_from_compiler(function: Any) -> Any:
 def _with_compiler_off(function: Any, frames: Any) -> Any:
     """Before torch 2.7, a function can be skipped, but not what it calls."""
 
-    @functools.wraps(function)
     def hidden(*args: Any, **kwargs: Any) -> Any:
         compiler = frames.set_eval_frame(None)
         try:
@@ -102,7 +101,7 @@ def _with_compiler_off(function: Any, frames: Any) -> Any:
             frames.set_eval_frame(compiler)
 
     frames.skip_code(hidden.__code__)
-    return hidden
+    return functools.update_wrapper(hidden, function)
 
 
 def storage_id(tensor: Any) -> int | None:

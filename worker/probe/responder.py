@@ -39,7 +39,8 @@ def _serve(stem: str, requests: int) -> None:
 
 def _handled_by_main_thread() -> dict[str, Any] | None:
     # The only view of another thread's exception. Python has it from 3.10, as a triple until 3.12.
-    handled = getattr(sys, "_current_exceptions", dict)().get(threading.main_thread().ident)
+    by_thread: dict[int | None, Any] = getattr(sys, "_current_exceptions", dict)()
+    handled = by_thread.get(threading.main_thread().ident)
     error = handled[1] if isinstance(handled, tuple) else handled
     return None if error is None else describe(error)
 

@@ -90,8 +90,8 @@ class Capturer:
         if found := _result(gpus, deadline, "the GPUs' state", node.notes):
             node.gpus = found[0]
             node.notes += found[1]
-        environments = partial(list, map(environment_of, processes.values()))
-        return _redacted(node, _briefly(environments, "the environment", node.notes) or [])
+        unread = map(environment_of, processes.values())
+        return _redacted(node, _briefly(lambda: list(unread), "the environment", node.notes) or [])
 
     def _start(self, rank: int, processes: dict[int, psutil.Process], deadline: float) -> _Pending:
         probed = self._roster.ranks.get(rank)
