@@ -13,7 +13,7 @@ class ApiError(StagewatchError):
     """The server refused a request."""
 
     def __init__(self, status: int, detail: str, errors: list[tuple[str, str]]) -> None:
-        super().__init__("\n".join([detail, *(f"  {field}: {text}" for field, text in errors)]))
+        super().__init__(detail)
         self.status = status
         self.errors = errors
         """For a 422: each field, and how to mend it."""

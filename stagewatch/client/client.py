@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from stagewatch.config.load import merge
 from stagewatch.config.spec import RunSpec
-from stagewatch.errors import ApiError, ServerUnreachable
+from stagewatch.errors import ApiError, ServerUnreachable, StagewatchError
 from stagewatch.protocol import views
 from stagewatch.protocol.views import Event, LogLine, Run, RunMetrics, RunReport, RunState, Series
 from stagewatch.settings import Settings
@@ -161,14 +161,20 @@ class Client:
 
     def dump(self, run: RunRef, *, timeout: float = 120) -> RunReport:
         """Capture every rank's stacks, without disturbing the run."""
-        report_id = self._call(views.Dump, "POST", _path(run, "dump")).report_id
+        asked = self.run(run)
+        report_id = self._call(views.Dump, "POST", _path(asked, "dump")).report_id
         deadline = time.monotonic() + timeout
         while True:
+            now = self.run(asked)
             try:
                 return self.report(report_id)
             except ApiError as error:
-                if error.status != 404 or time.monotonic() > deadline:
+                if error.status != 404:
                     raise
+            if now.state in {*RESTING_STATES, "queued"} or now.attempt > asked.attempt:
+                raise StagewatchError(f"the ranks of run {now.id} ended before they were captured")
+            if time.monotonic() > deadline:
+                raise StagewatchError(f"no stacks of run {now.id} have come in {timeout:g} s")
             time.sleep(0.25)
 
     # Following runs
@@ -201,19 +207,20 @@ class Client:
         path = _path(self.run(run), "stream")
         query = _given(metrics=metrics, logs=logs, after_log=after_log)
         headers: dict[str, str] = {}
-        heard = time.monotonic()
+        away_since = None
         while True:
             try:
                 with self._connection.stream(path, params=query, headers=headers) as response:
+                    away_since = None
                     for event in read_events(response):
                         headers = {"Last-Event-ID": event.id} if event.id else headers
                         if event.kind in UPDATES:
                             yield UPDATES[event.kind].model_validate_json(event.data)
                         if event.kind == "end":
                             return
-                        heard = time.monotonic()
             except ServerUnreachable:
-                if time.monotonic() - heard > OUTAGE_SECONDS:
+                away_since = away_since or time.monotonic()
+                if time.monotonic() - away_since > OUTAGE_SECONDS:
                     raise
             time.sleep(0.5)
 

@@ -8,7 +8,9 @@ from typing import Any
 
 import httpx
 from pydantic import ValidationError
+from pydantic_core import to_json
 
+from stagewatch.addresses import is_loopback, server_url
 from stagewatch.errors import ApiError, ServerUnreachable, StagewatchError
 from stagewatch.protocol.views import Problem
 
@@ -18,18 +20,19 @@ NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
 
 class Connection:
     def __init__(self, url: str, token: str | None, retry_for: float) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise StagewatchError(f"the server's URL must begin with http:// or https://: {url!r}")
+        address = server_url(url)
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise StagewatchError("the token holds characters that no token has; copy it again")
-        self.url = url.rstrip("/")
+        self.url = str(address)
         self._retry_for = retry_for
         self._http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(60, connect=5),
             verify=ssl.create_default_context(),
+            # Clusters often set http_proxy, and a proxy's loopback is not this machine's.
+            trust_env=not is_loopback(address.host),
         )
 
     def close(self) -> None:
@@ -39,6 +42,10 @@ class Connection:
         self, method: str, path: str, *, repeatable: bool = True, **options: Any
     ) -> httpx.Response:
         """A request that is not `repeatable` is retried only if it never left this machine."""
+        if (body := options.pop("json", None)) is not None:
+            # Unlike httpx's encoder, this takes paths, and leaves NaN for the server to name.
+            options["content"] = to_json(body, inf_nan_mode="strings")
+            options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
         deadline = time.monotonic() + self._retry_for
         pause = 0.1
         while True:

@@ -27,7 +27,7 @@ def pack(folder: Path) -> bytes:
     ):
         for path in project_files(folder):
             member = tarfile.TarInfo(path.relative_to(folder).as_posix())
-            content = path.read_bytes()
+            content = _content(path)
             member.size = len(content)
             member.mode = 0o755 if path.stat().st_mode & 0o100 else 0o644
             archive.addfile(member, io.BytesIO(content))
@@ -51,6 +51,15 @@ def project_files(folder: Path) -> list[Path]:
                 "this folder."
             )
     return files
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise StagewatchError(
+            f"cannot read {path} to upload it ({error.strerror}); list it in .gitignore"
+        ) from None
 
 
 def _walk(folder: Path, inherited: Rules) -> Iterator[Path]:

@@ -3,13 +3,17 @@
 import http.server
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 import stagewatch
-from stagewatch import ApiError, Client, Event, Run, RunSpec, ServerUnreachable
+from stagewatch import ApiError, Client, Event, Run, RunSpec, ServerUnreachable, StagewatchError
+from stagewatch.client.connection import Connection
 from tests.support.cluster import Cluster
+from tests.support.waiting import free_port
 
 SPEC = {"script": {"path": "/nowhere/train.py"}}
 
@@ -102,3 +106,59 @@ def test_a_stream_outlives_its_server_and_repeats_no_event(cluster):
 @pytest.mark.parametrize("name", stagewatch.__all__)
 def test_every_exported_name_exists(name):
     assert getattr(stagewatch, name)
+
+
+def test_a_refusal_names_each_field_once(cluster):
+    with pytest.raises(ApiError) as refusal:
+        cluster.client.submit(SPEC, {"watchdog.kill_after": float("inf")})
+    assert str(refusal.value).count("watchdog.kill_after") == 1
+
+
+def test_a_spec_may_hold_paths(cluster, tmp_path):
+    run = cluster.client.submit({"script": {"path": tmp_path / "train.py"}})
+    assert run.spec["script"]["path"] == f"{tmp_path}/train.py"
+
+
+@pytest.mark.parametrize("url", ["head:8470", "http://", "http://head:port", "http://head:84700"])
+def test_a_mistyped_url_is_named(url):
+    with pytest.raises(StagewatchError, match="http://HOST:PORT"):
+        Client(url)
+
+
+def test_a_local_server_is_not_called_through_a_proxy(cluster, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    with Client(cluster.url, cluster.token, retry_for=0) as client:
+        assert client.workers() == []
+
+
+def test_a_long_quiet_before_an_outage_is_no_part_of_it(cluster, monkeypatch):
+    run = cluster.client.submit(SPEC)
+    answer = Connection.stream
+    now = [1.0]
+
+    @contextmanager
+    def breaks_after_an_hour(*_, **__):
+        monkeypatch.setattr(Connection, "stream", answer)
+        yield httpx.Response(200, text=": ping\n\n")
+        now[0] += 3600
+        raise ServerUnreachable("gone")
+
+    monkeypatch.setattr(Connection, "stream", breaks_after_an_hour)
+    clock = SimpleNamespace(monotonic=lambda: now[0], sleep=lambda _: None)
+    monkeypatch.setattr("stagewatch.client.client.time", clock)
+    assert next(cluster.client.stream(run)).id == run.id
+
+
+def test_a_dump_does_not_wait_for_ranks_that_have_ended(cluster, monkeypatch):
+    run = cluster.client.cancel(cluster.client.submit(SPEC))
+    answer = Connection.request
+
+    def accepted_just_before_the_end(connection, method, path, **options):
+        if path.endswith("/dump"):
+            return httpx.Response(202, json={"report_id": "never"})
+        return answer(connection, method, path, **options)
+
+    monkeypatch.setattr(Connection, "request", accepted_just_before_the_end)
+    with pytest.raises(StagewatchError, match="ended before they were captured"):
+        cluster.client.dump(run)
