@@ -1,6 +1,7 @@
 """`stagewatch pause`, `resume`, `cancel`, `clone`, `rollback` and `delete`."""
 
 import re
+import sys
 from typing import Annotated, Literal
 
 import typer
@@ -43,6 +44,7 @@ def resume(
     """
     with connect() as client:
         queued = client.resume(run, parse_overrides(changes or []))
+        _point_to_slurm(queued)
         if follow:
             follow_to_exit(client, queued, as_json)
         _show(queued, as_json)
@@ -70,6 +72,7 @@ def clone(
     with connect() as client:
         overrides = parse_overrides(changes or [])
         new = client.clone(run, overrides, step=start, weights_only=weights_only)
+        _point_to_slurm(new)
         announce(client, new, follow=follow, as_json=as_json)
 
 
@@ -89,6 +92,7 @@ def rollback(
     ranges = [_step_range(part) for text in skip or [] for part in text.split(",")]
     with connect() as client:
         new = client.rollback(run, step, ranges, parse_overrides(changes or []), cancel=cancel_old)
+        _point_to_slurm(new)
         announce(client, new, follow=follow, as_json=as_json)
 
 
@@ -110,6 +114,12 @@ def delete(
             typer.confirm("Delete it and its checkpoints?", abort=True)
         client.delete(found)
     print(f"Deleted {found.id}.")
+
+
+def _point_to_slurm(run: Run) -> None:
+    if run.dedicated and run.state == "queued":
+        command = f"stagewatch slurm --resume {run.id}"
+        print(f"It waits for workers of its own: `{command}` gives it a job.", file=sys.stderr)
 
 
 def _show(run: Run, as_json: bool) -> None:

@@ -3,11 +3,12 @@
 import logging
 import os
 import signal
+import socket
 import subprocess
 import time
 from contextlib import suppress
-from urllib.parse import urlsplit
 
+from stagewatch.addresses import is_loopback, server_url
 from stagewatch.client import RESTING_STATES, Client
 from stagewatch.errors import ServerUnreachable, StagewatchError
 from stagewatch.protocol.views import Run
@@ -28,6 +29,7 @@ class Batch:
         self, client: Client, run_id: str, slots: int, save_seconds: int, exclude: str
     ) -> None:
         self._client = client
+        self._on_loopback = is_loopback(server_url(client.url).host)
         self._run_id = run_id
         self._slots = slots
         self._job_id = os.environ["SLURM_JOB_ID"]
@@ -46,9 +48,15 @@ class Batch:
 
     def run(self) -> int:
         """Returns the job's exit status."""
-        before = self._look_up()
-        if before and before.state in RESTING_STATES:
+        run, attempts_before = self._look_up(), self._count_attempts()
+        if run and run.state in RESTING_STATES:
             return 0
+        if run is None and self._on_loopback and not _is_submitting_host():
+            raise ServerUnreachable(
+                f"the server's address is {self._client.url}, which on this node means the node "
+                "itself. Start the server with --host 0.0.0.0, set STAGEWATCH_URL to an address "
+                f"that the nodes reach, and run `stagewatch slurm --resume {self._run_id}`"
+            )
         signal.signal(signal.SIGTERM, self._on_sigterm)
         workers = subprocess.Popen(self._srun())
         next_look = 0.0
@@ -59,7 +67,7 @@ class Batch:
             time.sleep(0.2)
         # Requeueing brings a SIGTERM, which the commands that follow it must survive too.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        status = self._settle(before)
+        status = self._settle(attempts_before)
         workers.wait()
         return status
 
@@ -68,7 +76,7 @@ class Batch:
 
     def _srun(self) -> list[str]:
         worker = [*STAGEWATCH, "worker", "--run", self._run_id, "--slots", str(self._slots)]
-        if urlsplit(self._client.url).hostname in ("127.0.0.1", "localhost"):
+        if self._on_loopback:
             worker += ["--address", "127.0.0.1"]
         options = ["--whole", "--cpu-bind=none", "--kill-on-bad-exit", "--wait=0", "--label"]
         return ["srun", *options, *worker]
@@ -97,14 +105,14 @@ class Batch:
     def _time_is_short(self) -> bool:
         return time.monotonic() + LOOK_SECONDS + self._save_seconds > self._ends_at
 
-    def _settle(self, before: Run | None) -> int:
+    def _settle(self, attempts_before: int | None) -> int:
         run, job = self._look_up(), controller.read_job(self._job_id)
         if run and run.state in RESTING_STATES:
             log.info("The run is %s", run.state)
             return int(run.state == "failed")
         if job.restarts > self._start.restarts:
             log.info("Slurm has requeued the job")
-        elif self._deserves_requeue(job, before, run):
+        elif self._deserves_requeue(job, attempts_before):
             log.info("Requeueing the job")
             controller.call("scontrol", "requeue", self._job_id)
         else:
@@ -117,11 +125,12 @@ class Batch:
         controller.call("scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={excluded}")
         return 0
 
-    def _deserves_requeue(self, job: SlurmJob, before: Run | None, now: Run | None) -> bool:
+    def _deserves_requeue(self, job: SlurmJob, attempts_before: int | None) -> bool:
         """A requeue would bring even a cancelled job back, or repeat a broken one for ever."""
         if job.preempted or job.seconds_left == 0:
             return True
-        got_going = before is None or now is None or now.attempt > before.attempt
+        attempts = self._count_attempts()
+        got_going = attempts_before is None or attempts is None or attempts > attempts_before
         return job.running and (self._leaving or got_going)
 
     def _quarantined(self) -> set[str]:
@@ -135,3 +144,15 @@ class Batch:
         with suppress(ServerUnreachable):
             return self._client.run(self._run_id)
         return None
+
+    def _count_attempts(self) -> int | None:
+        """`Run.attempt` cannot tell a first attempt from none."""
+        with suppress(ServerUnreachable):
+            return len(self._client.attempts(self._run_id))
+        return None
+
+
+def _is_submitting_host() -> bool:
+    return (
+        os.environ.get("SLURM_SUBMIT_HOST", "").split(".")[0] == socket.gethostname().split(".")[0]
+    )
