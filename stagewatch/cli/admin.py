@@ -87,9 +87,11 @@ def list_tokens(context: typer.Context, as_json: AsJson = False) -> None:
 def create(
     name: Annotated[str, typer.Argument(help="Whose it is. Tokens of one name own the same runs.")],
     role: Annotated[str, typer.Option(help="admin, user, viewer or worker.")] = "user",
+    as_json: AsJson = False,
 ) -> None:
     """Make a token and print it. It cannot be shown again."""
-    print(_call("POST", "tokens", body={"name": name, "role": role})["token"])
+    made = _call("POST", "tokens", body={"name": name, "role": role})
+    print(json.dumps(made, indent=2) if as_json else made["token"])
 
 
 @tokens.command()
@@ -121,11 +123,13 @@ def add(
     event: Annotated[
         list[str] | None, typer.Option(help="Only this kind of event; may repeat.")
     ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Add a webhook, and print the secret that signs its messages."""
     body = {"url": url, "format": "slack" if slack else "json", "events": event}
     added = _call("POST", "webhooks", body=body)
-    print(f"Added {added['id']}. Its secret, which is not shown again: {added['secret']}")
+    said = f"Added {added['id']}. Its secret, which is not shown again: {added['secret']}"
+    print(json.dumps(added, indent=2) if as_json else said)
 
 
 @webhooks.command("test")

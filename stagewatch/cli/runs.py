@@ -27,7 +27,10 @@ def runs(
 ) -> None:
     """List runs, newest first."""
     with connect() as client:
-        found = list(islice(client.runs(search=search, states=state or ()), limit))
+        matching = client.runs(search=search, states=state or ())
+        found = list(islice(matching, limit))
+        if next(matching, None):
+            print(f"These are the newest {limit}; --limit shows more.", file=sys.stderr)
     if as_json:
         display.print_json(found)
     elif found:

@@ -73,6 +73,15 @@ def test_a_run_is_found_by_name_or_prefix(cluster, run):
     assert run.id in cluster.cli("runs", "count").stdout
 
 
+def test_a_list_of_runs_says_when_it_is_cut(cluster):
+    spec = {"name": "twin", "script": {"path": "/nowhere/train.py", "nodes": 9}}
+    for _ in range(2):
+        cluster.client.submit(spec)
+    listed = cluster.cli("runs", "twin", "--limit", 1, "--json")
+    assert len(json.loads(listed.stdout)["items"]) == 1
+    assert "--limit" in listed.stderr
+
+
 def test_a_log_stays_text(cluster, run):
     printed = cluster.cli("logs", run.id, "--rank", 0, "--search", "LINE", "--follow").stdout
     line = "[rank 0] [bold]line {}[/bold] \\x1b]0;title\\x07"
@@ -135,7 +144,7 @@ def test_tokens_and_workers_are_administered(cluster):
     )
 
 
-def test_doctor_finds_a_bad_token(cluster):
+def test_doctor_takes_a_workers_token_and_finds_a_bad_one(cluster):
     def server_finding(token):
         environment = cluster.environment | {"STAGEWATCH_TOKEN": token}
         done = subprocess.run(stagewatch("doctor", "--json"), env=environment, capture_output=True)
@@ -144,7 +153,8 @@ def test_doctor_finds_a_bad_token(cluster):
         assert set(found) == {"versions", "ptrace", "gpus", "disk", "database", "server"}
         return found["server"]
 
-    assert server_finding(cluster.token)["status"] == "ok"
+    made = cluster.cli("tokens", "create", "node", "--role", "worker", "--json")
+    assert server_finding(json.loads(made.stdout)["token"])["status"] == "ok"
     assert "STAGEWATCH_TOKEN" in server_finding("mistyped")["mend"]
 
 

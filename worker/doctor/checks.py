@@ -78,7 +78,7 @@ def _server(expected: bool) -> Finding:
     with Client(retry_for=0) as client:
         try:
             me = client.request("GET", "/v1/me")
-            theirs = client.request("GET", "/openapi.json")["info"]["version"]
+            theirs = client.request("GET", "/healthz")["version"]
         except ServerUnreachable:
             mend = "start one with `stagewatch up`, or set STAGEWATCH_URL; `watch` needs none"
             detail = f"none answers at {client.url}"
