@@ -1,0 +1,133 @@
+"""A run whose worker is played over the real protocol, so that a test decides what happens."""
+
+import time
+
+from stagewatch.diagnosis.evidence import Frame, NodeEvidence, Process, RankEvidence, Thread
+from tests.support.waiting import wait_for
+
+PATIENT_SERVER = {
+    "worker_timeout": 3600,
+    "capture_deadline": 3600,
+    "backoff": 0.01,
+    "quarantine_after": 1000,
+}
+"""Settings under which a pretended worker may stay silent."""
+
+
+def trainer_spec(name, *, pipeline=4, data=1, steps=1000, **trainer):
+    return {
+        "name": name,
+        "trainer": {
+            "model": {"layers": max(pipeline, 4), "hidden": 64, "heads": 4, "seq_len": 64},
+            "data": {"path": "/data/corpus.txt"},
+            "parallel": {"pipeline": pipeline, "data": data},
+            "stop": {"steps": steps},
+            **trainer,
+        },
+    }
+
+
+class PretendRun:
+    """Submits the spec, and starts it on a worker of its own."""
+
+    def __init__(self, client, spec, host="node-1"):
+        self._client = client
+        self._host = host
+        self._stages = spec["trainer"]["parallel"]["pipeline"]
+        self._total = spec["trainer"]["stop"]["steps"]
+        run = client.request("POST", "/v1/runs", spec, dedicated=True)
+        self.id, self.ranks = run["id"], run["ranks"]
+        self.path = f"/runs/{self.id}"
+        self.worker = f"worker-{self.id}"
+        registration = {
+            "name": self.worker,
+            "incarnation": "only",
+            "host": host,
+            "address": "127.0.0.1",
+            "slots": self.ranks,
+            "checkpoint_root": "/checkpoints",
+            "version": "0",
+            "only_run": self.id,
+        }
+        self._address = f"/v1/workers/{client.request('POST', '/v1/workers', registration)['id']}"
+        self.start()
+
+    def start(self, after=0):
+        """Take the next attempt, which continues after this step."""
+
+        def leases():
+            return [order for order in self._heartbeat([]) if order["lease"]]
+
+        self._attempt, self._sent = wait_for(leases, "a lease")[0]["attempt_id"], 0
+        self.pulse()
+        self.deliver(type="started", step=after, total_steps=self._total)
+
+    def pulse(self, states=None, waiting=lambda rank: 0.3, stalled=None):
+        """Report the ranks, which are running unless `states` says otherwise."""
+        ranks = [
+            {
+                "rank": rank,
+                "pid": 1000 + rank,
+                "stage": rank * self._stages // self.ranks,
+                "phase": "forward",
+                "state": (states or {}).get(rank, "running"),
+                "waiting_share": waiting(rank),
+                "seconds_since_progress": stalled or 0,
+            }
+            for rank in range(self.ranks)
+        ]
+        pulse = {"attempt_id": self._attempt, "ranks": ranks, "stalled_seconds": stalled}
+        return self._heartbeat([pulse])
+
+    def train(self, steps, metrics):
+        """`metrics` maps each name to a function of the step. A step takes a second."""
+        steps, start = list(steps), time.time() - steps[0]
+        times = [start + step for step in steps]
+        series = {
+            name: {"steps": steps, "times": times, "values": [value(step) for step in steps]}
+            for name, value in metrics.items()
+        }
+        self.deliver(type="points", series=series)
+
+    def log(self, rank, *lines):
+        self.deliver(type="log", rank=rank, time=time.time(), lines=list(lines))
+
+    def save(self, step):
+        path = f"/checkpoints/{self.id}/step-{step}"
+        self.deliver(type="saved", step=step, path=path, samples=step, tokens=step, size=2**20)
+
+    def end(self, result=None, message=""):
+        if result:
+            self.deliver(type="outcome", result=result, message=message)
+        self.deliver(type="ended", exit_code=0 if result else -9, killed=result is None)
+
+    def freeze(self, frozen, frame=None):
+        """Stall with one rank stopped, and return the report."""
+        states = dict.fromkeys(range(self.ranks), "waiting") | {frozen: "frozen"}
+        self.answer_capture(frame, frozen, states=states, stalled=12.0)
+        return wait_for(lambda: self._client.reports(self.id), "the report")[-1]
+
+    def answer_capture(self, frame=None, frozen=None, **pulse):
+        """Wait to be asked for evidence, and give every rank a stack that ends in `frame`."""
+        frame = frame or Frame(function="step", file="/app/train.py", line=41, source="fit()")
+        number = wait_for(lambda: self.pulse(**pulse)[0]["capture"], "an order to capture")
+        stack = [[Thread(name="MainThread", main=True, frames=[frame])]]
+        ranks = [
+            RankEvidence(
+                rank=rank,
+                process=Process(state="stopped" if rank == frozen else "sleeping", samples=stack),
+            )
+            for rank in range(self.ranks)
+        ]
+        evidence = NodeEvidence(host=self._host, ranks=ranks).model_dump(mode="json")
+        self._post("evidence", attempt_id=self._attempt, capture=number, evidence=evidence)
+
+    def deliver(self, **record):
+        self._post("records", attempt_id=self._attempt, first=self._sent, records=[record])
+        self._sent += 1
+
+    def _heartbeat(self, attempts):
+        return self._post("heartbeat", incarnation="only", attempts=attempts)["assignments"]
+
+    def _post(self, route, **body):
+        return self._client.request("POST", f"{self._address}/{route}", body)
