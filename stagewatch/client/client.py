@@ -127,7 +127,7 @@ class Client:
     ) -> Run:
         """A new run with this one's spec, from its checkpoint at `step` if that is given."""
         body = {"overrides": dict(overrides or {}), "step": step, "weights_only": weights_only}
-        return self._start(_path(run, "clone"), body)
+        return self._start(self._path(run, "clone"), body)
 
     def rollback(
         self,
@@ -140,29 +140,31 @@ class Client:
     ) -> Run:
         """A new run from the checkpoint at `step` that leaves out the data of `skip_steps`."""
         body = {"step": step, "skip_steps": skip_steps, "cancel": cancel}
-        return self._start(_path(run, "rollback"), {**body, "overrides": dict(overrides or {})})
+        return self._start(
+            self._path(run, "rollback"), {**body, "overrides": dict(overrides or {})}
+        )
 
     # Controlling runs
 
     def pause(self, run: RunRef) -> Run:
-        return self._call(Run, "POST", _path(run, "pause"))
+        return self._call(Run, "POST", self._path(run, "pause"))
 
     def resume(self, run: RunRef, overrides: Overrides = None) -> Run:
         body = {"overrides": dict(overrides or {})}
-        return self._call(Run, "POST", _path(run, "resume"), json=body)
+        return self._call(Run, "POST", self._path(run, "resume"), json=body)
 
     def cancel(self, run: RunRef) -> Run:
-        return self._call(Run, "POST", _path(run, "cancel"))
+        return self._call(Run, "POST", self._path(run, "cancel"))
 
     def delete(self, run: RunRef) -> None:
         """Delete a finished run with its metrics, logs, reports and checkpoints."""
         # By id, so that a retry cannot reach an older run of the same name.
-        self._connection.request("DELETE", _path(self.run(run)))
+        self._connection.request("DELETE", self._path(self.run(run)))
 
     def dump(self, run: RunRef, *, timeout: float = 120) -> RunReport:
         """Capture every rank's stacks, without disturbing the run."""
         asked = self.run(run)
-        report_id = self._call(views.Dump, "POST", _path(asked, "dump")).report_id
+        report_id = self._call(views.Dump, "POST", self._path(asked, "dump")).report_id
         deadline = time.monotonic() + timeout
         while True:
             now = self.run(asked)
@@ -204,7 +206,7 @@ class Client:
         self, run: RunRef, *, metrics: bool = True, logs: bool = False, after_log: int | None = None
     ) -> Iterator[Update]:
         """Yield the run's changes until it finishes or pauses, across restarts of the server."""
-        path = _path(self.run(run), "stream")
+        path = self._path(self.run(run), "stream")
         query = _given(metrics=metrics, logs=logs, after_log=after_log)
         headers: dict[str, str] = {}
         away_since = None
@@ -227,7 +229,7 @@ class Client:
     # Reading
 
     def run(self, run: RunRef) -> Run:
-        return self._call(Run, "GET", _path(run))
+        return self._call(Run, "GET", self._path(run))
 
     def runs(self, *, search: str | None = None, states: Sequence[str] = ()) -> Iterator[Run]:
         """Newest first, fetched a page at a time."""
@@ -237,7 +239,7 @@ class Client:
         """The named series, or all. Every point, unless `max_points` asks for a reduced curve."""
         if max_points is not None:
             query = {"name": list(names), "max_points": max_points}
-            return self._call(RunMetrics, "GET", _path(run, "metrics"), params=query).series
+            return self._call(RunMetrics, "GET", self._path(run, "metrics"), params=query).series
         whole: dict[str, Series] = {}
         for page in self._metric_pages(run, names):
             for name, part in page.series.items():
@@ -249,7 +251,7 @@ class Client:
 
     def export_metrics(self, run: RunRef, file: IO[str], *names: str) -> None:
         """Write CSV: a row for each step, a column for each metric."""
-        known = self._items(views.MetricName, _path(run, "metrics/names"))
+        known = self._items(views.MetricName, self._path(run, "metrics/names"))
         columns = list(names) or [metric.name for metric in known]
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["step", *map(_never_a_formula, columns)])
@@ -269,23 +271,23 @@ class Client:
         tail: int | None = None,
     ) -> Iterator[LogLine]:
         """Oldest first, fetched a page at a time."""
-        return self._items(LogLine, _path(run, "logs"), rank=rank, search=search, tail=tail)
+        return self._items(LogLine, self._path(run, "logs"), rank=rank, search=search, tail=tail)
 
     def events(self, run: RunRef) -> list[Event]:
-        return list(self._items(Event, _path(run, "events")))
+        return list(self._items(Event, self._path(run, "events")))
 
     def attempts(self, run: RunRef) -> list[views.Attempt]:
-        return list(self._items(views.Attempt, _path(run, "attempts")))
+        return list(self._items(views.Attempt, self._path(run, "attempts")))
 
     def checkpoints(self, run: RunRef) -> list[views.Checkpoint]:
-        return list(self._items(views.Checkpoint, _path(run, "checkpoints")))
+        return list(self._items(views.Checkpoint, self._path(run, "checkpoints")))
 
     def ranks(self, run: RunRef) -> list[views.Rank]:
-        return list(self._items(views.Rank, _path(run, "ranks")))
+        return list(self._items(views.Rank, self._path(run, "ranks")))
 
     def reports(self, run: RunRef) -> list[RunReport]:
         """Oldest first."""
-        return list(self._items(RunReport, _path(run, "reports")))
+        return list(self._items(RunReport, self._path(run, "reports")))
 
     def report(self, report_id: str) -> RunReport:
         return self._call(RunReport, "GET", f"/v1/reports/{quote(report_id, safe='')}")
@@ -303,6 +305,15 @@ class Client:
             method, path, repeatable=method == "GET", json=body, params=_given(**query) or None
         )
         return response.json() if response.content else None
+
+    def _path(self, run: RunRef, *rest: str) -> str:
+        reference = run.id if isinstance(run, Run) else run
+        if "/" in reference or not reference.strip("."):  # No URL's path can carry such a name.
+            named = (found.id for found in self.runs(search=reference) if found.name == reference)
+            if (run_id := next(named, None)) is None:
+                raise ApiError(404, f"no run has the name {reference!r}", [])
+            reference = run_id
+        return "/".join(["/v1/runs", quote(reference, safe=""), *rest])
 
     def _call(self, view: type[View], method: str, path: str, **options: Any) -> View:
         return view.model_validate_json(self._connection.request(method, path, **options).content)
@@ -324,12 +335,8 @@ class Client:
             yield from map(view.model_validate, page["items"])
 
     def _metric_pages(self, run: RunRef, names: Sequence[str]) -> Iterator[RunMetrics]:
-        pages = self._pages(_path(run, "metrics/export"), name=list(names))
+        pages = self._pages(self._path(run, "metrics/export"), name=list(names))
         return map(RunMetrics.model_validate, pages)
-
-
-def _path(run: RunRef, *rest: str) -> str:
-    return "/".join(["/v1/runs", quote(run.id if isinstance(run, Run) else run, safe=""), *rest])
 
 
 def _given(**query: Any) -> dict[str, Any]:

@@ -162,3 +162,10 @@ def test_a_dump_does_not_wait_for_ranks_that_have_ended(cluster, monkeypatch):
     monkeypatch.setattr(Connection, "request", accepted_just_before_the_end)
     with pytest.raises(StagewatchError, match="ended before they were captured"):
         cluster.client.dump(run)
+
+
+def test_a_name_may_hold_a_slash(cluster):
+    run = cluster.client.submit(SPEC, {"name": "llama/7b"})
+    assert cluster.client.cancel("llama/7b").id == run.id
+    with pytest.raises(ApiError, match="no run has the name"):
+        cluster.client.run(".")
