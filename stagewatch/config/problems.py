@@ -98,6 +98,8 @@ def _explain(root: type[Section], error: ErrorDetails) -> Problem:
     demand = _DEMANDS.get(error["type"], "").format(**context) or f"is not valid: {error['msg']}"
     if error["type"] == "literal_error" and isinstance(value, str):
         demand += did_you_mean(value, context["expected"].split("'")[1::2])
+    if keys[:2] in (("script",), ("script", "env"), ("script", "setup")):  # It may hold a secret.
+        return Problem(field, demand)
     return Problem(field, f"is {shown(value)}, but {demand}")
 
 

@@ -183,3 +183,10 @@ def test_any_values_give_a_plan_or_a_spec_error(changes):
         assert problems
     else:
         assert plan(spec).ranks >= 1
+
+
+@pytest.mark.parametrize("env", [["HF_TOKEN=hunter2"], {"HF_TOKEN": ["hunter2"]}])
+def test_a_refusal_does_not_repeat_a_secret(env):
+    with pytest.raises(SpecError, match=r"script\.env.*must be") as refusal:
+        parse_spec({"script": {"path": "train.py", "env": env}})
+    assert "hunter2" not in str(refusal.value)
