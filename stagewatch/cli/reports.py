@@ -17,6 +17,9 @@ def report(
     form = Form(full, as_json, markdown, html)
     with connect() as client:
         reports = client.reports(run)
+    if not reports and as_json:
+        print("null")  # To a program, a run that never stalled is an answer.
+        return
     if not reports:
         raise StagewatchError(
             f"{run} has not stalled, so it has no report; `stagewatch dump` captures its stacks"

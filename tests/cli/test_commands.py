@@ -82,6 +82,12 @@ def test_a_list_of_runs_says_when_it_is_cut(cluster):
     assert "--limit" in listed.stderr
 
 
+def test_a_run_that_never_stalled_has_no_report(cluster):
+    run = cluster.client.submit({"script": {"path": "/nowhere/train.py", "nodes": 9}})
+    assert "has not stalled" in cluster.cli("report", run.id).stderr
+    assert json.loads(cluster.cli("report", run.id, "--json", check=True).stdout) is None
+
+
 def test_a_log_stays_text(cluster, run):
     printed = cluster.cli("logs", run.id, "--rank", 0, "--search", "LINE", "--follow").stdout
     line = "[rank 0] [bold]line {}[/bold] \\x1b]0;title\\x07"
