@@ -12,6 +12,8 @@ from .errors import Invalid
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_FIXED_KEYS = ("type", "state", "result", "level", "joined", "kind", "path")
+"""The service acts on these values, and a password may be an ordinary word that is in them."""
 _ASSIGNMENT = re.compile(r"""\b(\w+)=(?:"([^"$]+)"|'([^']+)'|([^\s;"'$]+))""")
 
 
@@ -57,12 +59,10 @@ def _secrets(spec: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _map_text(data: Any, change: Callable[[str], str]) -> Any:
-    """Applied to the free text, and not to the words that a field's type fixes."""
     if isinstance(data, str):
         return change(data)
     if isinstance(data, dict):
-        fixed = ("type", "state", "result", "level", "joined")
-        return {key: v if key in fixed else _map_text(v, change) for key, v in data.items()}
+        return {key: v if key in _FIXED_KEYS else _map_text(v, change) for key, v in data.items()}
     if isinstance(data, list):
         return [_map_text(item, change) for item in data]
     return data

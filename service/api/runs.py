@@ -166,7 +166,8 @@ def clone_run(
             require_owner(caller, found.owner, f"run {found.id}, whose spec holds secrets,")
         spec = branching.clone(tx, found, body or Clone())
         note = f"cloned from run {found.id}"
-        return lookup.show(tx, submission.create(tx, spec, submitter, note=note))
+        run_id = submission.create(tx, spec, submitter, dedicated=found.dedicated, note=note)
+        return lookup.show(tx, run_id)
 
 
 @router.post("/runs/{run}/rollback", status_code=201)
@@ -178,7 +179,8 @@ def roll_back_run(
             return lookup.show(tx, run_id)
         found = _owned(tx, run, caller)
         note = f"rolled back from run {found.id} to step {body.step}"
-        run_id = submission.create(tx, branching.rollback(tx, found, body), submitter, note=note)
+        spec = branching.rollback(tx, found, body)
+        run_id = submission.create(tx, spec, submitter, dedicated=found.dedicated, note=note)
         if body.cancel and found.state not in FINISHED_STATES:
             control.cancel(tx, service.settings, found, caller.name)
         return lookup.show(tx, run_id)

@@ -51,15 +51,16 @@ def start(tx: Tx, run_id: str, slots: Mapping[str, Sequence[int]]) -> None:
     for node_rank, worker in enumerate(chosen):
         _place(tx, attempt_id, node_rank, worker, slots[worker.id])
     trainer = RunSpec.model_validate(run.spec).trainer
-    root = (trainer and trainer.checkpoint.dir) or chosen[0].checkpoint_root
+    # An absolute `dir` replaces the worker's root, and a relative one lies in it.
+    root = PurePosixPath(chosen[0].checkpoint_root, (trainer and trainer.checkpoint.dir) or "")
     # Until something has been saved, the folder may move with the run.
     settled = run.run_dir and (run.script_state or checkpoints.of_run(tx, run.id))
     tx.update(
         runs,
         run.id,
         attempts=run.attempts + 1,
-        run_dir=run.run_dir if settled else str(PurePosixPath(root, run.id)),
-        home_worker=chosen[0].id,
+        run_dir=run.run_dir if settled else str(root / run.id),
+        home_worker=run.home_worker if resume_from else chosen[0].id,
         step_time=None,
     )
     names = ", ".join(worker.name for worker in chosen[:8]) + ", ..." * (len(chosen) > 8)

@@ -58,7 +58,7 @@ def publish(tx: Tx, attempt: Row, worker_id: str, saved: Saved) -> None:
         created_at=tx.now,
         **saved.model_dump(exclude={"type"}),
     )
-    tx.update(runs, run.id, failures=0)
+    tx.update(runs, run.id, failures=0, home_worker=worker_id)
     message = f"saved step {saved.step}"
     events.record(tx, run.id, "checkpoint", message, step=saved.step, data={"path": saved.path})
     # A save runs in the background, and may finish after a spike that it precedes.

@@ -23,7 +23,7 @@ class Changes(Body):
 class FromConfig(Changes):
     """A run from a stored config."""
 
-    config: str
+    config: str = Field(max_length=200)
     version: int | None = Field(default=None, ge=1, lt=2**31)
     """Default: the newest."""
     name: str | None = None

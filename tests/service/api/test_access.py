@@ -133,6 +133,7 @@ def test_secrets_reach_the_worker_and_nobody_else(api):
         ("/v1/tokens", b"[" * 100_000, 422),
         ("/v1/runs", b"\xff\xfe{\0}\0", 422),
         ("/v1/tokens", b'{"name": "\\ud800"}', 422),
+        ("/v1/runs", b'{"config": "\\ud800"}', 422),
         ("/v1/runs", b'{"name": "\\ud800", "script": {"path": "t.py"}}', 422),
         ("/v1/runs", b'{"script": {"path": "t.py", "env": {"A": "\\ud800"}}}', 422),
         ("/v1/configs", b'{"name": "%s", "script": {"path": "t.py"}}' % (b"x" * 201), 422),

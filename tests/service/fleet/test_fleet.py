@@ -110,3 +110,18 @@ def test_a_user_starts_workers_for_their_own_run_which_leave_with_it(api):
     assert (run.state, other.state, own.orders.dismissed) == ("running", "queued", False)
     own.job.finish()
     assert own.beat().dismissed
+    assert run.do("clone", token=token)["dedicated"]
+
+
+def test_a_run_goes_back_to_the_worker_that_sees_its_checkpoints(api):
+    home, blind = api.worker("a"), api.worker("b")
+    run = api.start(trainer_spec(checkpoint={"dir": "mine"}))
+    assert home.job.save(5).startswith(f"/checkpoints/mine/{run.id}/")
+    api.post("/v1/workers/a/drain")
+    home.job.finish("stopped")
+    api.settle()
+    blind.job.finish("failed", "cannot see the checkpoint folder")
+    api.post("/v1/workers/a/undrain")
+    run.do("resume")
+    api.settle()
+    assert home.job.lease.attempt == 3
