@@ -1,0 +1,35 @@
+"""A whole run on a GPU: server, worker, probe, trainer and watchdog."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from tests.e2e.runs import cluster_of, losses, printed, rank_pids, rest, trainer_spec, until
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_a_frozen_rank_is_named_and_the_run_resumes_on_its_gpu(tmp_path):
+    changes = {
+        "trainer.parallel.pipeline": 1,
+        "trainer.stop.steps": 300,
+        "watchdog.kill_after": 3,
+    }
+    with cluster_of(tmp_path, {}) as cluster:
+        client = cluster.client
+        cluster.environment["CUDA_VISIBLE_DEVICES"] = "0"
+        cluster.start_worker("gpu", slots=1)
+        run = client.submit(trainer_spec(tmp_path, changes))
+        until(client, run, lambda: client.checkpoints(run), "a checkpoint")
+        os.kill(rank_pids(client, run, 1)[0], signal.SIGSTOP)
+        assert rest(client, run).attempt == 2
+
+        assert client.workers()[0].gpus == [torch.cuda.get_device_name(0)]
+        assert any("cuda rank(s) in bfloat16" in line for line in printed(client, run))
+        (report,) = [report for report in client.reports(run) if report.status == "confirmed"]
+        assert (report.cause, [culprit.rank for culprit in report.culprits]) == ("rank_frozen", [0])
+        by_step = losses(client, run)
+        assert list(by_step) == list(range(1, 301))
+        assert by_step[300] < by_step[1] - 2
