@@ -155,8 +155,6 @@ def is_passive(thread: Thread) -> bool:
     """Whether this is a library's thread that will never communicate or run the user's code."""
     if thread.main:
         return False
-    if (thread.name or "").startswith("stagewatch"):
-        return True
     frames = python_frames(thread.frames)
     if any(map(is_user, frames)):
         return False
