@@ -57,6 +57,8 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
     parser.add_argument("--faults", choices=FAULTS, nargs="+", default=FAULTS)
     arguments = parser.parse_args()
+    if any(ranks % (2 * PIPELINE * TENSOR) for ranks in arguments.ranks):
+        parser.error(f"--ranks must be multiples of {2 * PIPELINE * TENSOR}")
     print("| Fault | Ranks | Cause | Culprit named | File MB | Load s | Diagnosis s | Peak MB |")
     print("|---|--:|---|---|--:|--:|--:|--:|")
     # A process for each task, so that the peak is that of one diagnosis.
