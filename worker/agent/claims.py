@@ -54,7 +54,7 @@ class Claims(ExitStack):
         except OSError as error:
             raise StagewatchError(
                 f"cannot write to {folder} ({error.strerror}); "
-                "set STAGEWATCH_HOME to a folder that this user can write to"
+                "set STAGEWATCH_HOME to a folder that this user can write to, and keep --name short"
             ) from error
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,7 +13,9 @@ def worker(
     slots: Annotated[
         int | None,
         typer.Option(
-            min=1, help="Ranks that may run here. Default: one for each GPU, or at least 8."
+            min=1,
+            max=4096,
+            help="Ranks that may run here. Default: one for each GPU, or at least 8.",
         ),
     ] = None,
     address: Annotated[

@@ -34,7 +34,7 @@ CALL_SECONDS = 30
 HEARTBEAT_SECONDS = 8
 """Well below the service's patience, so that one swallowed heartbeat does not lose the worker."""
 IDLE_SECONDS = 4
-"""The server closes a connection after 5 idle seconds, which must not meet the next call."""
+"""Many proxies close a connection after 5 idle seconds, which must not meet the next call."""
 WORTH_RETRYING = {httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS}
 
 
@@ -100,6 +100,8 @@ class Link:
         response = self._request(path, body, timeout)
         if response.is_server_error or response.status_code in WORTH_RETRYING:
             raise self._went_away(f"status {response.status_code}")
+        if response.status_code == httpx.codes.UNAUTHORIZED and self._token_appeared():
+            raise self._went_away("it has only just made its token")
         if not response.is_success:
             raise self._refusal(response)
         try:
@@ -131,6 +133,10 @@ class Link:
             raise self._went_away(str(error)) from error
         except httpx.HTTPError as error:
             raise self._went_away(type(error).__name__) from error
+
+    def _token_appeared(self) -> bool:
+        """A new local server listens before it writes the token that this worker finds."""
+        return not self.token and bool(self._settings.find_token())
 
     def _refusal(self, response: httpx.Response) -> Exception:
         try:

@@ -1,5 +1,6 @@
 """What a script needs from the agent that the built-in trainer sees to itself."""
 
+import threading
 from pathlib import Path
 
 from stagewatch.protocol.job import Notice, Outcome
@@ -12,6 +13,7 @@ GRACE_SECONDS = 30
 """From SIGTERM to SIGKILL, as under torchrun and Slurm."""
 LOOK_SECONDS = 2
 """How often the run's folder is looked at; it is usually on a network file system."""
+LAST_LOOK_SECONDS = 10
 
 
 class ScriptCare:
@@ -22,15 +24,18 @@ class ScriptCare:
         self._used = bool(lease.resume_from) or lease.node_rank > 0
         self._terminated: float | None = None
         self._next_look = 0.0
-        self._superseded = False
+        self._lister: threading.Thread | None = None
+        self._superseded = self._saved = False
 
     def look(self, now: float, *, last: bool = False) -> list[Notice]:
         """Look at the run's folder. Once it holds something, no attempt may start without it."""
-        if now < self._next_look and not last:
-            return []
-        self._next_look = now + LOOK_SECONDS
-        self._superseded = self._folder.newest_attempt() > self._attempt
-        if self._used or not self._folder.script_has_saved():
+        if last or (now >= self._next_look and not (self._lister and self._lister.is_alive())):
+            self._next_look = now + LOOK_SECONDS
+            # A mount that hangs must not hang the thread that reports the job's stall.
+            self._lister = threading.Thread(target=self._list, name="run folder", daemon=True)
+            self._lister.start()
+            self._lister.join(LAST_LOOK_SECONDS if last else 0)
+        if self._used or not self._saved:
             return []
         self._used = True
         path = str(self._folder.script)
@@ -40,6 +45,10 @@ class ScriptCare:
                 kind="checkpoint_folder_used", level="info", message=message, data={"path": path}
             )
         ]
+
+    def _list(self) -> None:
+        self._superseded = self._folder.newest_attempt() > self._attempt
+        self._saved = self._saved or self._folder.script_has_saved()
 
     def must_end(self, now: float) -> bool:
         """All attempts share one folder, so one that was cut off must not outlive its successor."""
