@@ -20,7 +20,9 @@ export class RankDrawer {
     this.#log = new LogView(runId);
     $("#rank-log").append(this.#log.element);
     this.#dialog.onclose = () => view.set({ inspect: null });
-    this.#dialog.onclick = ({ target }) => target === this.#dialog && this.#dialog.close();
+    this.#dialog.onclick = ({ target }) => {
+      if (target === this.#dialog) this.#dialog.close();
+    };
   }
 
   /**
