@@ -171,6 +171,7 @@ def test_markup_from_a_job_does_nothing(cluster, page):
     run = PretendRun(cluster.client, trainer_spec(MARKUP), host=MARKUP)
     run.train(range(1, 10), {MARKUP: math.sqrt})
     run.log(0, MARKUP)
+    run.deliver(type="notice", kind="remark", message=MARKUP)
     report = run.freeze(0, Frame(function=MARKUP, file=MARKUP, line=1, source=MARKUP))
     places = {
         "/?search=onerror": "tbody",
