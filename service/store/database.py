@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 import sqlalchemy as sa
 
@@ -32,6 +33,18 @@ def new_id() -> str:
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
+
+
+class _ById(NamedTuple):
+    get: sa.Executable
+    update: sa.Executable
+
+
+@cache
+def _statements(table: sa.Table) -> _ById:
+    """Building a statement takes longer than running it."""
+    row = table.c.id == sa.bindparam("row_id")
+    return _ById(table.select().where(row), table.update().where(row))
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ class Tx:
 
     def get(self, table: sa.Table, id: object) -> Row:
         """The row with this id, which must exist."""
-        return self.execute(table.select().where(table.c.id == id)).one()
+        return self.execute(_statements(table).get, {"row_id": id}).one()
 
     def insert(self, table: sa.Table, /, **values: Any) -> Any:
         """Returns the new row's primary key."""
@@ -70,7 +83,7 @@ class Tx:
         return key[0]
 
     def update(self, table: sa.Table, id: object, /, **values: Any) -> None:
-        self.execute(table.update().where(table.c.id == id), values)
+        self.execute(_statements(table).update, {"row_id": id, **values})
 
 
 class Database:
