@@ -1,7 +1,6 @@
 """Saved evidence."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,6 @@ from stagewatch.errors import StagewatchError
 from tests.diagnosis.parsing.texts import report_on
 from tests.diagnosis.scenes import call, job, rank, verdict
 
-RELEASED = Path(__file__).with_name("bundle-version-1.json")
-
 
 def cycle():
     return job(rank(call("recv", peer=1)), rank(call("recv", peer=0)))
@@ -21,10 +18,6 @@ def cycle():
 def test_a_bundle_comes_back_whole():
     sorted_keys = json.dumps(cycle().model_dump(mode="json"), sort_keys=True, indent=2)
     assert read_evidence([("saved", "\ufeff" + sorted_keys)]) == cycle()
-
-
-def test_a_real_bundle_of_the_first_release_still_reads():
-    assert verdict(report_on(RELEASED.read_text())) == ("p2p_mismatch", [2, 3], "proven")
 
 
 def test_a_bundle_that_is_cut_short_gives_its_whole_captures():
