@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from .model import Report
-from .outline import without_numbers
+from .outline import without_peers
 
 MOST_ROWS = 6
 MOST_IN_A_ROW = 4
@@ -68,7 +68,7 @@ class _Positions:
         return self.by_row(rank), waits, tuple(self._awaited_in.get(rank, ()))
 
     def by_call(self, rank: int) -> Hashable:
-        return self.by_row(rank), without_numbers(self._doing(rank))
+        return self.by_row(rank), without_peers(self._doing(rank))
 
     def by_row(self, rank: int) -> Hashable:
         return self.row(rank), rank in self._culprits
@@ -76,7 +76,7 @@ class _Positions:
     def node(self, ranks: list[int]) -> Node:
         doings = {self._doing(rank) for rank in ranks}
         if len(doings) > 1:
-            doings = {without_numbers(doing) for doing in doings}
+            doings = {without_peers(doing) for doing in doings}
         stages = {self._parties[rank].stage for rank in ranks if rank in self._parties}
         return Node(
             ranks=ranks,

@@ -86,9 +86,9 @@ def facts(report: Report) -> list[str]:
     return verdict
 
 
-def without_numbers(text: str) -> str:
-    """What calls have in common when they differ only in their peer or sequence number."""
-    return re.sub(r"\b\d+(?:[-, ]+\d+)*\b", "…", text)
+def without_peers(text: str) -> str:
+    """What calls have in common when they differ only in their peer."""
+    return re.sub(r"\branks? \d+(?:[-, ]+\d+)*", "a peer", text)
 
 
 def crowds(parties: Sequence[Party]) -> list[Crowd]:
@@ -157,14 +157,14 @@ def _group_parties(parties: Sequence[Party], *, exact: bool) -> list[list[Party]
     groups: dict[tuple[str | None, str], list[Party]] = defaultdict(list)
     for party in parties:
         doing = party.doing or ""
-        groups[party.location, doing if exact else without_numbers(doing)].append(party)
+        groups[party.location, doing if exact else without_peers(doing)].append(party)
     return list(groups.values())
 
 
 def _crowd(parties: Sequence[Party]) -> Crowd:
     first = parties[0]
     alike = all(party.doing == first.doing for party in parties)
-    doing = first.doing if alike else without_numbers(first.doing or "")
+    doing = first.doing if alike else without_peers(first.doing or "")
     location = first.location and _from_package(first.location)
     return Crowd(_who(parties), _where(parties), doing, location, first.source)
 
