@@ -10,6 +10,7 @@ from typing import TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from stagewatch.addresses import is_loopback, server_url
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import Problem
 from stagewatch.protocol.worker import (
@@ -23,8 +24,6 @@ from stagewatch.protocol.worker import (
     Registration,
 )
 from stagewatch.settings import Settings
-
-from .network import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ class Link:
         return self._call(f"/v1/code/{sha256}", None, bytes)
 
     def _look_up(self) -> None:
-        self.url = _parse_url(self._settings.find_url())
+        self.url = server_url(self._settings.find_url())
         self.token = (self._settings.find_token() or self.token).strip()
 
     def _call(
@@ -153,11 +152,3 @@ class Link:
             self._away = True
             log.warning("Waiting for the server at %s (%s)", self.url, cause)
         return Away(cause)
-
-
-def _parse_url(text: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):
-        url = httpx.URL(text.strip().rstrip("/"))
-        if url.scheme in ("http", "https") and url.host:
-            return url
-    raise StagewatchError(f"STAGEWATCH_URL is {text!r}; give it as http://HOST:PORT")

@@ -1,20 +1,13 @@
 """This node's address and interface, found without relying on its host name resolving."""
 
-import ipaddress
 import socket
 
 import psutil
 
+from stagewatch.addresses import is_loopback
 from stagewatch.errors import StagewatchError
 
 LOOPBACK = "127.0.0.1"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def resolve(host: str) -> str:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from stagewatch.addresses import is_loopback
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.job import Notice
 from stagewatch.protocol.worker import Lease
 
 from .code import unpack
-from .network import is_loopback
 from .node import Node
 from .run_folder import SHARE_IT, RunFolder
 
