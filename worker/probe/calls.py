@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import threading
-import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
+from weakref import ref
 
 import torch.distributed as dist
 
@@ -18,17 +18,18 @@ from .ring import Call
 
 MAX_UNAWAITED = 4096
 
-Proceed = Callable[[], Any]
+Proceed = Callable[..., Any]
 
 
 class CallHooks:
-    """Each hook calls `proceed` exactly once, whatever goes wrong in the recording around it."""
+    """Each hook calls `proceed(*args)` once, whatever goes wrong in the recording around it."""
 
     def __init__(self, rank: Rank, groups: Groups) -> None:
         self._rank = rank
         self._ring = rank.ring
         self._groups = groups
-        self._awaitable: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+        # By Work or future. An entry pops itself: a WeakKeyDictionary costs three calls more.
+        self._awaitable: dict[ref[Any], list[Call]] = {}
         self._sourceless: dict[Call, Group] = {}
         self._by_storage: dict[int, Call] = {}
         self._batches: dict[int, list[Call]] = {}
@@ -40,11 +41,9 @@ class CallHooks:
             operators.intercept(collective.operator, around)
         operators.intercept(operators.functional_wait(), self._wait_for_tensor)
         # Sends and receives always start in Python, where a hook costs less.
-        _patch(dist.ProcessGroup, "send", functools.partial(self._transfer, "send", True))
-        _patch(dist.ProcessGroup, "recv", functools.partial(self._transfer, "recv", True))
-        _patch(
-            dist.ProcessGroup, "recv_anysource", functools.partial(self._transfer, "recv", False)
-        )
+        for method, op in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
+            around = functools.partial(self._transfer, rank.name(op), method == op)
+            _patch(dist.ProcessGroup, method, around)
         # Private, but the only sign of where a batch of calls begins and ends.
         _patch(dist.ProcessGroup, "_start_coalescing", self._start_batch)
         _patch(dist.ProcessGroup, "_end_coalescing", self._end_batch)
@@ -62,24 +61,27 @@ class CallHooks:
         try:
             return record(*args)
         except Exception as error:
-            if type(error).__module__ != "builtins" or isinstance(error, TimeoutError):
-                raise  # From a signal handler of the script, which must get it.
-            self._rank.turn_off(f"it failed to record a call ({error!r})")
+            self._give_up(error)
             return None
 
-    def _issue(self, call: Call | None, proceed: Proceed) -> Any:
+    def _give_up(self, error: Exception) -> None:
+        own = type(error).__module__ in ("builtins", "struct")
+        if not own or isinstance(error, TimeoutError):
+            raise error  # From a signal handler of the script, which must get it.
+        self._rank.turn_off(f"it failed to record a call ({error!r})")
+
+    def _issue(self, call: Call, proceed: Proceed, args: Any) -> Any:
         try:
-            return proceed()
-        except BaseException:
-            if call:
-                self._ring.release(call)
-            raise
+            return proceed(*args)
+        finally:
+            self._ring.release(call)
 
     def _collective(self, collective: operators.Collective, proceed: Proceed, args: Any) -> Any:
         call = self._safely(self._begin_collective, collective, args)
-        result = self._issue(call, proceed)
-        if call:
-            self._safely(self._issued_collective, call, args[0], result)
+        if call is None:
+            return proceed(*args)
+        result = self._issue(call, proceed, args)
+        self._safely(self._issued_collective, call, args[0], result)
         return result
 
     def _begin_collective(self, collective: operators.Collective, args: Any) -> Call | None:
@@ -104,21 +106,31 @@ class CallHooks:
         self._issued(call, work)
         if work is None:
             return
-        self._handed_over[threading.get_ident()] = work
+        self._handed_over[get_ident()] = work
         for tensor in _flatten(outputs):
             if (storage := operators.storage_id(tensor)) is not None:
                 self._by_storage[storage] = call
         if len(self._by_storage) > MAX_UNAWAITED:
             self._by_storage = dict(list(self._by_storage.items())[-MAX_UNAWAITED // 2 :])
 
-    def _transfer(self, op: str, has_peer: bool, proceed: Proceed, args: Any) -> Any:
-        call = self._safely(self._begin_transfer, op, has_peer, args)
-        work = self._issue(call, proceed)
-        if call:
-            self._safely(self._issued, call, work)
+    def _transfer(self, op: int, has_peer: bool, proceed: Proceed, args: Any) -> Any:
+        """The most frequent hook, so it does without the detour through `_safely`."""
+        call = None
+        try:
+            if self._rank.recording:
+                call = self._begin_transfer(op, has_peer, args)
+        except Exception as error:
+            self._give_up(error)
+        if call is None:
+            return proceed(*args)
+        work = self._issue(call, proceed, args)
+        try:
+            self._issued(call, work)
+        except Exception as error:
+            self._give_up(error)
         return work
 
-    def _begin_transfer(self, op: str, has_peer: bool, args: Any) -> Call | None:
+    def _begin_transfer(self, op: int, has_peer: bool, args: Any) -> Call | None:
         group, tensor = self._find(args[0]), args[1][0]
         if group is None or tensor.is_meta:
             return None
@@ -126,25 +138,23 @@ class CallHooks:
         peer = _global(group, args[2]) if has_peer else -1
         flags = _flags(group, tensor)
         tag = 0 if flags & ON_DEVICE else args[-1]  # NCCL ignores tags.
-        channel = (group.number, rank.name(op), peer, tag)
-        call = rank.begin(channel, channel[1], peer, (numel, numel, rank.name(tensor.dtype)), flags)
+        channel = (group.number, op, peer, tag)
+        call = rank.begin(channel, op, peer, (numel, numel, rank.name(tensor.dtype)), flags)
         if not has_peer:
             self._sourceless[call] = group
         return call
 
     def _issued(self, call: Call, work: Any) -> None:
-        if (batch := self._batches.get(call.channel[0])) is not None:
-            self._ring.release(call)
+        if self._batches and (batch := self._batches.get(call.channel[0])) is not None:
             self._ring.add_flag(call, BATCHED)
             batch.append(call)
         elif work is None:  # It was synchronous: complete on gloo, queued on NCCL.
             self._ring.finish(call)
         else:
-            self._ring.release(call)
-            self._awaitable[work] = [call]
+            self._awaitable[ref(work, self._awaitable.pop)] = [call]
 
     def _start_batch(self, proceed: Proceed, args: Any) -> Any:
-        result = proceed()
+        result = proceed(*args)
         if group := self._safely(self._find, args[0]):
             self._batches[group.number] = []
         return result
@@ -153,27 +163,37 @@ class CallHooks:
         """NCCL launches a batch's calls only now, and gives one Work for all of them."""
         group = self._safely(self._find, args[0])
         calls = self._batches.pop(group.number, []) if group else []
-        work = self._await(calls, proceed, complete=False)
+        work = self._await(calls, proceed, args, complete=False)
         if work is None:
             for call in calls:
                 self._ring.finish(call)
         elif calls:
-            self._awaitable[work] = calls
+            self._awaitable[ref(work, self._awaitable.pop)] = calls
         return work
 
     def _derive(self, proceed: Proceed, args: Any) -> Any:
         """A wait for a Work's future, or for one chained to that, is a wait for its calls."""
-        future = proceed()
-        if calls := self._safely(self._awaitable.get, args[0]):
-            self._safely(self._awaitable.setdefault, future, calls)
+        future = proceed(*args)
+        if calls := self._calls_of(args[0]):
+            self._safely(self._share, future, calls)
         return future
 
+    def _share(self, future: Any, calls: list[Call]) -> None:
+        self._awaitable.setdefault(ref(future, self._awaitable.pop), calls)
+
+    def _calls_of(self, awaitable: Any) -> list[Call] | None:
+        try:
+            return self._awaitable.get(ref(awaitable)) if self._rank.recording else None
+        except TypeError:  # A subclass that cannot be hashed, which no call has returned.
+            return None
+
     def _wait(self, proceed: Proceed, args: Any) -> Any:
-        calls = self._safely(self._awaitable.get, args[0])
+        calls = self._calls_of(args[0])
         if not calls:
-            return proceed()
-        self._handed_over.pop(threading.get_ident(), None)
-        result = self._await(calls, proceed)
+            return proceed(*args)
+        if self._handed_over:
+            self._handed_over.pop(get_ident(), None)
+        result = self._await(calls, proceed, args)
         if self._sourceless and isinstance(args[0], dist.Work):
             self._safely(self._name_source, calls[0], args[0])
         return result
@@ -185,22 +205,24 @@ class CallHooks:
     def _wait_for_tensor(self, proceed: Proceed, args: Any) -> Any:
         call = self._by_storage.pop(self._safely(operators.storage_id, args[0]), None)
         if call is None:
-            return proceed()
-        self._handed_over.pop(threading.get_ident(), None)
-        return self._await([call], proceed)
+            return proceed(*args)
+        self._handed_over.pop(get_ident(), None)
+        return self._await([call], proceed, args)
 
-    def _await(self, calls: list[Call], proceed: Proceed, complete: bool = True) -> Any:
+    def _await(self, calls: list[Call], proceed: Proceed, args: Any, complete: bool = True) -> Any:
+        ring, finished = self._ring, False
         for call in calls:
-            self._ring.block(call)
-        settle = self._ring.release
+            ring.block(call)
         try:
-            result = proceed()
-            if complete:
-                settle = self._ring.finish
+            result = proceed(*args)
+            finished = complete
             return result
         finally:
             for call in calls:
-                settle(call)
+                if finished:
+                    ring.finish(call)
+                else:
+                    ring.release(call)
 
     def _find(self, process_group: Any) -> Group | None:
         group = self._groups.find(process_group)
@@ -214,8 +236,9 @@ def _patch(owner: Any, name: str, around: Callable[[Proceed, Any], Any]) -> None
     original = getattr(owner, name)
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        proceed = functools.partial(original, *args, **kwargs)
-        return around(proceed, (*args, *kwargs.values()) if kwargs else args)
+        if kwargs:
+            return around(lambda *_: original(*args, **kwargs), (*args, *kwargs.values()))
+        return around(original, args)
 
     method.__name__, method.__doc__ = name, original.__doc__
     setattr(owner, name, operators.hidden_from_compiler(method))

@@ -70,7 +70,7 @@ def intercept(operator: Any, around: Callable[..., Any]) -> None:
     redispatch = operator.redispatch
 
     def kernel(keys: Any, *args: Any) -> Any:
-        return around(functools.partial(redispatch, keys & _BELOW_HOOK, *args), args)
+        return around(functools.partial(redispatch, keys & _BELOW_HOOK), args)
 
     if operator.namespace not in _libraries:
         _libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 import os
-import struct
 import threading
-import time
+from math import nan
+from threading import get_ident
+from time import monotonic, time_ns
 
 from . import layout
-from .layout import BLOCKED, DONE, FIELD, ISSUED, ON_DEVICE, QUEUED, RECORD, RING_SLOTS
+from .layout import (
+    BLOCKED,
+    DONE,
+    FIELD,
+    ISSUED,
+    LEFT_AT,
+    ON_DEVICE,
+    QUEUED,
+    RECORD,
+    RECORDS_AT,
+    RING_SLOTS,
+)
 
 PROGRESS, CHATTER, CALLS = FIELD["progress"], FIELD["chatter"], FIELD["calls"]
 BLOCKED_SINCE, BLOCKED_SECONDS = FIELD["blocked_since"], FIELD["blocked_seconds"]
 CHATTER_NUMEL = 1024
 KEEPING_TRIES = 16
-TIME = struct.Struct("=d")
+RECORD_SIZE = RECORD.size
 
 Channel = tuple[int, int, int, int]
 """What a sequence number counts: group, op, peer and tag. Collectives have the group alone."""
@@ -27,19 +38,19 @@ class Call:
 
     __slots__ = ("channel", "clock", "flags", "offset", "seq", "state")
 
-    def __init__(self, channel: Channel, flags: int, clock: int) -> None:
+    def __init__(self, channel: Channel, flags: int, clock: int, offset: int, seq: int) -> None:
         self.channel = channel
         self.flags = flags
         self.clock = clock
-        self.offset: int | None = None
-        self.seq = 0
-        self.state = ISSUED
+        self.offset: int | None = offset
+        self.seq = seq
+        self.state = BLOCKED
 
 
 class Ring:
     def __init__(self, path: str, rank: int, world_size: float) -> None:
-        now = time.monotonic()
-        header = dict.fromkeys(FIELD, math.nan)
+        now = monotonic()
+        header = dict.fromkeys(FIELD, nan)
         header.update(rank=rank, world_size=world_size, started=now, progress=now, chatter=now)
         header.update(joined=0, recording=1, calls=0, blocked_seconds=0, output_size=0)
         with open(f"{path}.part", "w+b") as file:
@@ -48,7 +59,8 @@ class Ring:
             file.flush()
             self._memory = mmap.mmap(file.fileno(), layout.FILE_SIZE)
         os.replace(f"{path}.part", path)
-        self._header = memoryview(self._memory)[: layout.HEADER.size].cast("d")
+        self._doubles = memoryview(self._memory).cast("d")
+        self._header = self._doubles[: len(FIELD)]
         self._main = os.getpid()
         self._main_ident = threading.main_thread().ident
         self._lock = threading.RLock()
@@ -64,7 +76,7 @@ class Ring:
         self._header[FIELD[field]] = value
 
     def advance(self) -> None:
-        self._header[PROGRESS] = time.monotonic()
+        self._header[PROGRESS] = monotonic()
 
     def set_phase(self, name: str) -> None:
         text = name.encode(errors="replace")[: layout.PHASE_SIZE].ljust(layout.PHASE_SIZE, b"\0")
@@ -90,53 +102,52 @@ class Ring:
         site: int,
     ) -> Call:
         """Record a call, with this thread blocked in it. `sizes` is numel in, numel out, dtype."""
-        small = thread != self._main and max(sizes[0], sizes[1]) <= CHATTER_NUMEL
-        call = Call(channel, flags, CHATTER if small else PROGRESS)
-        call.state = BLOCKED
+        numel_in, numel_out, dtype = sizes
+        header, on_main = self._header, thread == self._main
+        clock = PROGRESS if on_main or max(numel_in, numel_out) > CHATTER_NUMEL else CHATTER
         with self._lock:
-            now = time.monotonic()
-            call.seq = self._seqs[channel] = self._seqs.get(channel, 0) + 1
-            slot = self._count % RING_SLOTS
+            now, number = monotonic(), self._count
+            seq = self._seqs[channel] = self._seqs.get(channel, 0) + 1
+            slot = number % RING_SLOTS
             if (old := self._slots[slot]) is not None:
                 self._evict(old)
-            self._slots[slot] = call
-            call.offset = at = layout.slot_offset(slot)
-            self._memory[at : at + RECORD.size] = RECORD.pack(
-                *(BLOCKED, flags, self._count, now, time.time_ns(), math.nan, op, channel[0]),
-                *(call.seq, peer, channel[3], *sizes, thread, site),
-            )
-            self._count += 1
-            self._header[CALLS] = self._count
-        self._header[call.clock] = now
-        if thread == self._main:
-            self._header[BLOCKED_SINCE] = now
+            at = RECORDS_AT + slot * RECORD_SIZE
+            call = self._slots[slot] = Call(channel, flags, clock, at, seq)
+            self._memory[at : at + RECORD_SIZE] = RECORD.pack(
+                BLOCKED, flags, number, now, time_ns(), nan, op, channel[0],
+                seq, peer, channel[3], numel_in, numel_out, dtype, thread, site,
+            )  # fmt: skip
+            header[CALLS] = self._count = number + 1
+        header[clock] = now
+        if on_main:
+            header[BLOCKED_SINCE] = now
         return call
 
     def block(self, call: Call) -> None:
         """This thread waits for the call."""
         if call.state != DONE:
             self._set_state(call, BLOCKED)
-            if threading.get_ident() == self._main_ident:
-                self._header[BLOCKED_SINCE] = time.monotonic()
+            if get_ident() == self._main_ident:
+                self._header[BLOCKED_SINCE] = monotonic()
 
     def release(self, call: Call) -> None:
         """This thread goes on, and the call is not known to be complete."""
         if call.state == BLOCKED:
             self._set_state(call, ISSUED)
-        self._stop_waiting(time.monotonic())
+        self._stop_waiting(monotonic())
 
     def finish(self, call: Call) -> None:
         """The wait for the call has returned."""
-        now = time.monotonic()
+        now = monotonic()
         self._stop_waiting(now)
         if call.state == DONE:
             return
         self._header[call.clock] = now
         with self._lock:
-            if call.offset is not None:
-                at = call.offset + layout.LEFT_AT
-                self._memory[at : at + TIME.size] = TIME.pack(now)
-            self._set_state(call, QUEUED if call.flags & ON_DEVICE else DONE)
+            call.state = QUEUED if call.flags & ON_DEVICE else DONE
+            if (at := call.offset) is not None:
+                self._doubles[(at + LEFT_AT) // 8] = now
+                self._memory[at] = call.state
 
     def add_flag(self, call: Call, flag: int) -> None:
         call.flags |= flag
@@ -155,7 +166,7 @@ class Ring:
         with self._lock:
             if (at := call.offset) is not None:
                 record = layout.Record(*RECORD.unpack_from(self._memory, at))._replace(**changes)
-                self._memory[at : at + RECORD.size] = RECORD.pack(*record)
+                self._memory[at : at + RECORD_SIZE] = RECORD.pack(*record)
 
     def _set_state(self, call: Call, state: int) -> None:
         with self._lock:
@@ -164,10 +175,10 @@ class Ring:
                 self._memory[call.offset] = state
 
     def _stop_waiting(self, now: float) -> None:
-        if threading.get_ident() == self._main_ident:
+        if get_ident() == self._main_ident:
             since = self._header[BLOCKED_SINCE]
-            if not math.isnan(since):
-                self._header[BLOCKED_SINCE] = math.nan
+            if since <= now:  # Not NaN.
+                self._header[BLOCKED_SINCE] = nan
                 self._header[BLOCKED_SECONDS] += now - since
 
     def _worth(self, call: Call | None) -> int:
@@ -195,4 +206,4 @@ class Ring:
                 old.offset = None
             self._slots[slot] = call
             call.offset = layout.slot_offset(slot)
-            self._memory.move(call.offset, source, RECORD.size)
+            self._memory.move(call.offset, source, RECORD_SIZE)
