@@ -62,6 +62,7 @@ def test_megatrons_defaults_replace_the_run_specs(imported):
         ("srun -N 2 --ntasks-per-node 1 python -m torch.distributed.run --nproc-per-node 2", 2),
         ("deepspeed --num_nodes 1 --num_gpus 8", 4),
         ("accelerate launch --num_processes 4", 2),
+        ("srun --ntasks=16 --ntasks-per-node=8 python", 8),
         ("srun -n 4 torchrun --nproc-per-node gpu", 1),
     ],
 )
@@ -79,6 +80,7 @@ def test_the_launcher_gives_the_data_parallel_size(imported, launcher, data):
             {"family": "llama", "kv_heads": 2, "ffn_hidden": 128, "tied_embeddings": False},
         ),
         ("--recompute-granularity full --num-experts 1 --topk 1", "model", {"recompute": True}),
+        ("--openai-gelu", "model", {"family": "gpt2"}),
         ("--tokenizer-type NullTokenizer --vocab-size 99", "model", {"vocab_size": 100}),
         (
             "--tokenizer-type HFTokenizer --tokenizer-model org/name",
@@ -130,6 +132,18 @@ def test_every_setting_is_accounted_for(tmp_path):
     assert [name for name in names if name not in printed] == []
 
 
+def test_a_tokenizer_that_is_not_used_is_not_listed_as_mapped(tmp_path):
+    tokenizer = "--tokenizer-type Llama2Tokenizer --tokenizer-model t.model --vocab-size 32000"
+    ledger = import_text(tmp_path, f"{COMMAND} {tokenizer}")
+    assert "--tokenizer-model" in ledger.no_effect
+    assert "data.tokenizer" not in ledger.mapped.values()
+
+
+def test_a_data_set_named_in_capitals_is_no_placeholder(imported, tmp_path):
+    trainer = imported(f"{COMMAND} --data-path C4_text_document")
+    assert trainer.data.path == str(tmp_path / "C4_text_document")
+
+
 def test_absent_files_give_warnings_and_present_ones_are_read(tmp_path):
     command = f"{COMMAND} --vocab-file vocab.json --deepspeed_config=./config.json"
     warnings = " ".join(import_text(tmp_path, command).warnings)
@@ -159,6 +173,7 @@ def test_a_job_of_a_hundred_billion_parameters_plans_without_its_files(tmp_path)
         (f"{COMMAND} --num-experts 8", "--num-experts: is unsupported: mixture-of-experts"),
         (f"{COMMAND} --eod-mask-loss", "--eod-mask-loss: is unsupported"),
         (f"{COMMAND} --optimizer sgd", "always AdamW"),
+        (f"{COMMAND} {LLAMA} --openai-gelu", "--openai-gelu: is unsupported"),
         (f"{COMMAND} --swiglu", "also has --use-rotary"),
         (f"{COMMAND} --position-embedding-type alibi", "'alibi' is unsupported"),
         (f"{COMMAND} --lr-decay-style WSD", "only constant, linear and cosine"),

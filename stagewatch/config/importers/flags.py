@@ -62,9 +62,10 @@ _UNSUPPORTED = {
     "lr-warmup-init": "a warm-up starts from 0",
     "fp8* fp32-residual-connection": "the precision is fp32, bf16 or fp16 throughout",
     "apply-residual-connection-post-layernorm apply-layernorm-1p qk-layernorm add-qkv-bias "
-    "squared-relu openai-gelu onnx-safe init-method-xavier-uniform vocab-extra-ids": (
+    "squared-relu onnx-safe init-method-xavier-uniform vocab-extra-ids": (
         "neither the gpt2 nor the llama family has this"
     ),
+    "openai-gelu": "the llama family has SwiGLU",
     "random-ltd* kd* mos *-teacher": "token dropping and distillation are not supported",
     "skip-train-iteration-range": "use data.skip, which counts samples",
     "train-data-path valid-data-path test-data-path *-weighted-split-paths* sample-rate "

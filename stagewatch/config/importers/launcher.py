@@ -2,7 +2,8 @@
 
 from .command import group_flags
 
-_PER_NODE = ("--nproc-per-node", "--num-gpus", "--ntasks-per-node")
+_PER_TASK = ("--nproc-per-node", "--num-gpus")
+_PER_NODE = (*_PER_TASK, "--ntasks-per-node")
 _NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
 _IN_ALL = ("--num-processes", "--ntasks", "-np", "-n")
 
@@ -16,6 +17,6 @@ def world_size(launcher: list[str]) -> int | None:
         text = next((given[name] for name in names if name in given), default)
         return int(text) if text.isdecimal() and len(text) < 8 else 0
 
-    if "--num-processes" in given or given.keys().isdisjoint(_PER_NODE):
-        return first(_IN_ALL) or None
+    if first(_IN_ALL) and ("--num-processes" in given or given.keys().isdisjoint(_PER_TASK)):
+        return first(_IN_ALL)
     return first(_PER_NODE) * first(_NODES, "" if "--hostfile" in given else "1") or None

@@ -12,6 +12,7 @@ from ..quantities import real, whole
 from .ledger import Ledger, Settings, positive, switch
 
 GPT2_VOCAB_SIZE = 50257
+_TOKENIZER_NAMES = "--tokenizer-model --tokenizer-name-or-path"
 
 
 def import_model(flags: Settings, ledger: Ledger) -> None:
@@ -66,6 +67,8 @@ def _family(flags: Settings, ledger: Ledger) -> str:
         "--normalization rmsnorm": choice("--normalization", "rmsnorm", "layernorm"),
         "--disable-bias-linear": given("--disable-bias-linear"),
     }
+    if not traits["--swiglu"]:
+        given("--openai-gelu")  # It is the tanh form, which gpt2 has.
     if given("--no-position-embedding") and not rotary:
         ledger.refuse("--no-position-embedding", "a model needs learned or rotary positions")
     present = [name for name, is_set in traits.items() if is_set]
@@ -90,8 +93,8 @@ def import_vocabulary(flags: Settings, ledger: Ledger, locate: Callable[[str], s
     stated = "--vocab-size --padded-vocab-size --pad-vocab-size-to"
     size = flags.take(stated, positive, "model.vocab_size")
     vocab_file = flags.take("--vocab-file", locate, "model.vocab_size")
-    name = flags.take("--tokenizer-model --tokenizer-name-or-path", str, "data.tokenizer")
-    if name and kind in ("HFTokenizer", "HuggingFaceTokenizer", "PretrainedFromHF"):
+    is_hugging_face = kind in ("HFTokenizer", "HuggingFaceTokenizer", "PretrainedFromHF")
+    if is_hugging_face and (name := flags.take(_TOKENIZER_NAMES, str, "data.tokenizer")):
         ledger.put("data.tokenizer", locate(name) if os.path.exists(locate(name)) else name)
     elif size:
         size += kind == "NullTokenizer"  # It adds an end-of-document token.
@@ -106,6 +109,7 @@ def import_vocabulary(flags: Settings, ledger: Ledger, locate: Callable[[str], s
             f"{size:,} tokens are assumed; correct model.vocab_size if yours differs."
         )
     ledger.put("model.vocab_size", size)
+    flags.ignore(_TOKENIZER_NAMES)  # The data is tokenized already.
 
 
 def _entries(vocab_file: Path) -> int:

@@ -9,7 +9,7 @@ from ..problems import printable
 
 _VARIABLE = r"\$\{[^{}\n]{0,80}\}|\$\(+[^()\n]{0,80}\)*|\$(?:\w+|[@*])|`[^`\n]{1,80}`"
 _BRACKETS = r"<[A-Za-z][^<>\n]{0,80}>|\{\{[^{}\n]{1,80}\}\}"
-_CAPITALS = re.compile(r"[A-Z][A-Z0-9]*(?:_[A-Za-z0-9]+)+")
+_CAPITALS = re.compile(r"[A-Z][A-Z0-9]*_[A-Z0-9]\w*", re.ASCII)
 
 
 def variables_in(text: str) -> list[str]:
@@ -18,7 +18,7 @@ def variables_in(text: str) -> list[str]:
 
 
 def is_placeholder(word: str) -> bool:
-    """A word like `GLOBAL_BATCH`, which scripts replace with sed."""
+    """A word like `GLOBAL_BATCH`, which scripts replace with sed. `C4_text_document` is none."""
     return _CAPITALS.fullmatch(word) is not None
 
 
