@@ -7,6 +7,8 @@ import threading
 import deepspeed
 import torch
 
+from stagewatch.config.load import merge
+from stagewatch.worker.engine import zero
 from stagewatch.worker.engine.checkpoint import writing
 from stagewatch.worker.engine.stopping import StopRequests
 from stagewatch.worker.engine.trainer import Trainer
@@ -35,6 +37,20 @@ def before_each_step(action):
 def allow_fp16(rank):
     """DeepSpeed refuses fp16 on most CPUs, though torch computes it on all."""
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def shrink_buckets(rank):
+    """A small model then outgrows ZeRO's buffers, and ZeRO-3 releases its weights after use."""
+    sizes = {
+        "reduce_bucket_size": 3000,
+        "allgather_bucket_size": 3000,
+        "sub_group_size": 5000,
+        "stage3_prefetch_bucket_size": 3000,
+        "stage3_max_reuse_distance": 2000,
+        "stage3_param_persistence_threshold": 40,
+    }
+    config = zero._config
+    zero._config = lambda *arguments: merge(config(*arguments), {"zero_optimization": sizes})
 
 
 def overflow_on_last_rank(steps, rank):

@@ -5,6 +5,7 @@ import torch
 
 from stagewatch.config.load import merge
 from stagewatch.worker.engine.checkpoint.reading import read_weights
+from tests.engine import faults
 from tests.engine.harness import small_spec, train
 from tests.engine.reference import plain_run
 
@@ -77,3 +78,17 @@ def test_layout_equals_a_plain_process(case, family, corpus, tmp_path):
     assert list(run.series("seq_len").values()) == [16, 24, 32, 32]
     assert list(run.series("batch_size").values()) == [8, 12, 16, 16]
     assert min(expected["grad_norm"].values()) > spec.optimizer.clip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_a_model_larger_than_zeros_buffers_equals_a_plain_process(zero, corpus, tmp_path):
+    parallel = {"sequence": 2, "zero": zero}
+    spec = small_spec(corpus, model={"layers": 2}, parallel=parallel, validation={"every": 2})
+
+    run = train(tmp_path / "run", spec, prepare=faults.shrink_buckets)
+
+    expected, weights = plain_run(spec, tmp_path / "cache")
+    for name in ("loss", "grad_norm", "val_loss"):
+        assert run.series(name) == pytest.approx(expected[name], abs=1e-5, rel=0), name
+    torch.testing.assert_close(read_weights(run.checkpoints[4])[1], weights, atol=1e-5, rtol=0)
