@@ -17,6 +17,8 @@ from stagewatch.stopping import STOP_FILE as STOP_FILE
 
 JOB_FILE = "job.json"
 RECORDS_FOLDER = "records"
+UNFINISHED_SUFFIX = ".partial"
+"""Of a checkpoint's folder until it is whole."""
 TRAINER_MODULE = "stagewatch.worker.engine"
 
 

@@ -71,6 +71,8 @@ def _check_other_node(lease: Lease, node: Node, folder: RunFolder) -> list[Notic
 
 def _make_folders(lease: Lease, folder: RunFolder, fetch_code: Callable[[str], bytes]) -> None:
     folder.mark(lease.attempt)
+    if lease.node_rank == 0:
+        folder.discard_unfinished_saves(before=lease.attempt)
     script = lease.spec.script
     (folder.script if script else folder.attempt(lease.attempt)).mkdir(exist_ok=True)
     if script and script.code and not folder.code(script.code).is_dir():

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stagewatch.errors import StagewatchError
+from stagewatch.protocol.job import UNFINISHED_SUFFIX
 
 _MARK = re.compile(r"\.attempt-(\d+)")
 _ATTEMPT = re.compile(r"attempt-\d+")
@@ -51,6 +52,12 @@ class RunFolder:
         except OSError:
             return 0
         return max((int(found[1]) for name in names if (found := _MARK.fullmatch(name))), default=0)
+
+    def discard_unfinished_saves(self, before: int) -> None:
+        """An attempt killed during a save leaves up to a whole checkpoint that nobody records."""
+        for number in range(1, before):
+            for path in self.attempt(number).glob(f"step-*{UNFINISHED_SUFFIX}"):
+                shutil.rmtree(path, ignore_errors=True)
 
     def script_has_saved(self) -> bool:
         try:

@@ -20,6 +20,15 @@ def test_a_checkpoint_is_pruned_alone_and_twice_does_no_harm(run):
     assert [path.name for path in (run / "attempt-1").iterdir()] == ["step-20"]
 
 
+def test_only_unfinished_saves_of_earlier_attempts_are_discarded(run):
+    (run / "attempt-2/step-30.partial").mkdir(parents=True)
+    kept = set(run.rglob("*"))
+    (run / "attempt-1/step-30.partial").mkdir()
+    (run / "attempt-1/step-30.partial/file").touch()
+    RunFolder(run).discard_unfinished_saves(before=2)
+    assert set(run.rglob("*")) == kept
+
+
 def test_pruning_a_run_spares_what_others_put_there(run):
     prune(run)
     assert [path.name for path in run.iterdir()] == ["notes"]

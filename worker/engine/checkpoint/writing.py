@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from stagewatch.protocol.job import Saved
+from stagewatch.protocol.job import UNFINISHED_SUFFIX, Saved
 
 from ..records import Records
 from ..topology import Topology
@@ -49,7 +49,7 @@ class CheckpointWriter:
 
     def _write(self, manifest: Manifest, tensors: dict[str, Tensor]) -> str | None:
         final = self._folder / f"step-{manifest.step:08d}"
-        staging = final.with_suffix(".partial")
+        staging = final.with_suffix(UNFINISHED_SUFFIX)
         rank, group = self._topology.rank, self._topology.checkpoints
         part = _write_part(staging / f"state-{rank:05d}.safetensors", tensors, manifest)
         tensors.clear()
