@@ -34,14 +34,17 @@ const editor = new Editor(() => {
   checkSoon();
 });
 
+// Someone may have typed before this module was loaded.
+if (editor.text !== example) sessionStorage.setItem(draftKey(), editor.text);
+
 const loadSource = live(async () => {
   if (loaded === draftKey()) return;
   configs = await getAll("/v1/configs");
   const option = ({ name, version }) => h("option", { value: name }, `${name} (version ${version})`);
   show($("#config"), h("option", { value: "" }, view.get("clone") ? "The cloned run" : "An example"), configs.map(option));
   $("#config").value = view.get("config") ?? "";
-  const text = sessionStorage.getItem(draftKey()) ?? (await sourceText());
-  // What was typed while the page loaded is already the draft.
+  const source = await sourceText();
+  const text = sessionStorage.getItem(draftKey()) ?? source;
   if (text !== editor.text) editor.text = text;
   loaded = draftKey();
 });
