@@ -10,6 +10,8 @@ from .evidence import Frame, Thread
 
 _INSTALLED = re.compile(r"(?:site|dist)-packages/|/[lL]ib/python3[.\d]*t?/")
 _PROBE = re.compile(r"(?:^|/)_?stagewatch_probe/")
+# The built-in trainer stands where the user's script would, wherever it is installed.
+_TRAINER = "stagewatch/worker/engine/"
 # py-spy shortens a path to its package, so a pasted dump shows libraries only by their names.
 _PLUMBING = sys.stdlib_module_names | {"torch", "stagewatch_probe"}
 _LIBRARIES = _PLUMBING | set(
@@ -57,6 +59,8 @@ def library_path(file: str) -> str | None:
     """The path inside its library, such as `torch/nn/module.py`. None for the user's own code."""
     if _PROBE.search(file):
         return "stagewatch_probe/"
+    if _TRAINER in file:
+        return None
     inside = _INSTALLED.split(file)
     if len(inside) > 1:
         return inside[-1]
