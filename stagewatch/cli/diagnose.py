@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from stagewatch.diagnosis.diagnose import diagnose as diagnose_bundle
-from stagewatch.diagnosis.parsing.read import read_evidence
 from stagewatch.errors import StagewatchError
 
 from .forms import AsHtml, AsMarkdown, Form, Full
@@ -46,6 +44,10 @@ def diagnose(
     html: AsHtml = False,
 ) -> None:
     """Say why a job hung, from py-spy dumps, faulthandler output, NCCL logs or a saved bundle."""
+    # Here, so that --help and the shell's completion need not load them.
+    from stagewatch.diagnosis.diagnose import diagnose as diagnose_bundle
+    from stagewatch.diagnosis.parsing.read import read_evidence
+
     form = Form(full, as_json, markdown, html)
     if not paths and sys.stdin.isatty():
         print("Paste the dumps or the log, then press Ctrl-D.", file=sys.stderr)
