@@ -90,7 +90,7 @@ def torchrun_verdict(folder: Path, name: str) -> int | None:
         process = subprocess.Popen(
             ["timeout", str(VERDICT_SECONDS), *command],
             cwd=folder,
-            env=job_environment(folder),
+            env=job_environment(),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

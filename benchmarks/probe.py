@@ -29,7 +29,7 @@ def run(job: str, rows: int, probed: bool) -> dict[str, float]:
         tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as name,
         tempfile.TemporaryFile("w+") as output,
     ):
-        node, environment = NodeWatch(Path(name), host="here"), job_environment(name)
+        node, environment = NodeWatch(Path(name), host="here"), job_environment()
         process = subprocess.Popen(
             [*forkrun(JOBS, 2), job, str(rows)],
             env=node.environment(environment) if probed else environment,

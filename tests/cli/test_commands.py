@@ -21,6 +21,11 @@ for step in range(1, 6):
     stagewatch.log(step=step, loss=10 / step, **{"=total": step} if step == 5 else {})
     print(f"[bold]line {step}[/bold] \\x1b]0;title\\x07")
 """
+WORKS_FOR_EVER = """
+    stagewatch.log(step=1, loss=1)
+    with stagewatch.phase("work", patience=3600):
+        time.sleep(3600)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +114,7 @@ def test_a_failed_run_gives_its_reason_and_exit_code_1(cluster, tmp_path):
 
 def test_dump_pause_resume_cancel_and_delete(cluster, tmp_path):
     client = cluster.client
-    run = client.submit(script_spec(tmp_path, "stagewatch.log(step=1, loss=1); time.sleep(600)"))
+    run = client.submit(script_spec(tmp_path, WORKS_FOR_EVER))
     until(client, run, lambda: client.run(run).step, "a step")
     assert "train.py" in cluster.cli("dump", run.id).stdout
     assert "</html>" in cluster.cli("report", run.id, "--html").stdout

@@ -52,6 +52,7 @@ def test_up_says_when_its_port_is_taken(environment):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_tells_its_story_and_leaves_nothing_behind(environment, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()

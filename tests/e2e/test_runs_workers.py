@@ -57,6 +57,7 @@ def test_a_worker_waits_for_its_server_but_not_with_a_bad_token(tmp_path):
         assert [worker.name for worker in wait_for(cluster.client.workers, "one")] == ["early"]
 
 
+@pytest.mark.slow
 def test_a_killed_agent_leaves_no_orphan_and_its_successor_delivers_its_spool(tmp_path):
     with cluster_of(tmp_path, {"w1": 1}) as cluster:
         client = cluster.client
@@ -78,6 +79,7 @@ def test_a_killed_agent_leaves_no_orphan_and_its_successor_delivers_its_spool(tm
         wait_for(lambda: not list(cluster.home.glob("workers/*/spool/*")), "an empty spool")
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_requeues_at_no_cost_in_restarts(tmp_path):
     with cluster_of(tmp_path, {"w1": 1}) as cluster:
         client = cluster.client

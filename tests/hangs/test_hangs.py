@@ -56,16 +56,19 @@ def check_hanging(watch, expected):
         assert report["confidence"] == "proven"
     else:
         # On a loaded machine, a slow start may be suspected before the fault is.
-        watch.wait_until(lambda: set(expected["causes"]) & suspected_causes(watch), "the cause")
-        report = watch.wait_for_report("suspected")
+        report = watch.wait_until(lambda: suspicion(watch, expected), "the cause and its culprits")
     assert report["cause"] in expected["causes"]
     assert culprits(report) in expected["culprits"]
     for mention in expected["mentions"]:
         assert mention in json.dumps(report)
 
 
-def suspected_causes(watch):
-    return {report["cause"] for report in watch.reports() if report["status"] == "suspected"}
+def suspicion(watch, expected):
+    for report in watch.reports():
+        fits = report["cause"] in expected["causes"] and culprits(report) in expected["culprits"]
+        if fits and report["status"] == "suspected":
+            return report
+    return None
 
 
 def check_all(names, launcher, at_once, tmp_path, subtests):

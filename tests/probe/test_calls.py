@@ -14,7 +14,7 @@ WORKLOADS = Path(__file__).with_name("workloads.py")
 def run(folder, names, probed=True):
     """Returns the results, and the evidence and warnings of the job at its end."""
     node = NodeWatch(folder / "watch", host="here", kill_after=600)
-    environment = job_environment(folder)
+    environment = job_environment()
     with subprocess.Popen(
         [*forkrun(WORKLOADS, 2), *names],
         env=node.environment(environment) if probed else environment,
@@ -76,6 +76,18 @@ def test_calls_are_recorded_whole(tmp_path):
     assert unawaited.thread != first.process.pid
     gradients = [call for call in calls_in("train", first) if call.op == "all_reduce"]
     assert [call.numel_in for call in gradients] == [72] * 3
+
+
+def test_refused_calls_and_reused_group_names_leave_the_ranks_in_step(tmp_path):
+    _, ranks, _ = run(tmp_path, ["refused"])
+    for rank, transfer in zip(ranks, ("send", "recv"), strict=True):
+        calls = [call for call in calls_in("refused", rank) if call.group != "0"]
+        assert [(c.op, c.seq) for c in calls] == [
+            ("new_group", 1),
+            (transfer, 1),
+            ("barrier", 2),
+        ] * 2
+        assert len({call.group for call in calls}) == 2
 
 
 @pytest.mark.slow

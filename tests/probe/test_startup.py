@@ -25,7 +25,7 @@ def run(node, tmp_path):
     def run_as_rank(script, **env):
         result = subprocess.run(
             [tmp_path / "bare/bin/python", write_script(tmp_path / "job", script)],
-            env=node.environment(job_environment(tmp_path, **as_rank(2, 4), **env)),
+            env=node.environment(job_environment(**as_rank(2, 4), **env)),
             capture_output=True,
             text=True,
         )
@@ -69,7 +69,7 @@ def test_outside_stagewatch_a_script_is_left_alone(tmp_path):
             stagewatch.log(step=1, loss=object())
     """
     command = [sys.executable, "-W", "error", write_script(tmp_path, script)]
-    subprocess.run(command, cwd=tmp_path, env=job_environment(tmp_path), check=True)
+    subprocess.run(command, cwd=tmp_path, env=job_environment(), check=True)
     assert [file.name for file in tmp_path.iterdir()] == ["job.py"]
 
 

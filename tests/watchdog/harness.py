@@ -33,9 +33,9 @@ def as_rank(rank, world_size=1):
     return {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
 
 
-def job_environment(folder, **more):
+def job_environment(**more):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "STAGEWATCH_"))}
-    own = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder)}
+    own = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return {**inherited, **own, "COLUMNS": "200", **more}
 
 
@@ -50,7 +50,7 @@ class Watch:
             self.process = subprocess.Popen(
                 [*WATCH, "--report-dir", self.report_dir, *options, "--", *command],
                 cwd=folder,
-                env=job_environment(folder, **(env or {})),
+                env=job_environment(**(env or {})),
                 stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,

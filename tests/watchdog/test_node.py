@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from stagewatch.redaction import redact_command
 from stagewatch.worker.watchdog import ptrace, stacks
 from stagewatch.worker.watchdog.gpus import find_xids
 from stagewatch.worker.watchdog.node import NodeWatch
-from stagewatch.worker.watchdog.processes import redact_command
 from tests.support.waiting import alive, wait_for
 from tests.watchdog.harness import job_environment, write_script
 
@@ -27,7 +27,7 @@ LAUNCHER = """
         __import__("time").sleep(0.02)
 """
 HAS_A_CHILD = """
-    import os, threading, time, stagewatch
+    import os, sys, threading, time, stagewatch
 
     def load_shard(path, api_key):
         time.sleep(600)
@@ -35,7 +35,7 @@ HAS_A_CHILD = """
     if os.fork() == 0:
         load_shard("shard-4.bin", "not-in-the-environment")
     threading.Thread(target=load_shard, args=["", ""], name="prefetch").start()
-    print("logged in with", os.environ.get("HF_TOKEN"))
+    print("logged in with", os.environ.get("HF_TOKEN"), *sys.argv[2:])
     stagewatch.log(step=3)
     with stagewatch.phase("eval", patience=500):
         while True:
@@ -53,7 +53,7 @@ def launch(tmp_path):
         job = [*python_flags, write_script(tmp_path, script), *arguments]
         process = subprocess.Popen(
             [sys.executable, launcher, str(ranks), *job],
-            env=node.environment(job_environment(tmp_path, **(env or {}))),
+            env=node.environment(job_environment(**(env or {}))),
             cwd=tmp_path,
         )
         node.attach(process.pid)
@@ -90,7 +90,7 @@ def test_evidence_covers_threads_children_and_movement_and_hides_secrets(launch)
     (child,) = rank.children[0].samples[-1]
     assert (child.main, child.frames[0].source) == (True, "time.sleep(600)")
     assert child.frames[0].locals is None
-    assert rank.log_tail == ["logged in with [redacted]"]
+    assert rank.log_tail == ["logged in with [redacted] [redacted]"]
     assert evidence.environment["NCCL_DEBUG"] == "WARN"
     for secret in ("hf_0123456789", "open-sesame", "abcdef0123"):
         assert secret not in evidence.model_dump_json()
@@ -180,10 +180,18 @@ def test_the_first_crash_is_told_from_its_victims(launch, failure, summary, deta
 def test_secrets_leave_command_lines():
     words = ["train.py", "--hf-token", "a", "--api_key=b", "log.password=c", "--max-tokens", "9"]
     words += ["postgres://me:d@host/db", "--tokenizer", "gpt2"]
-    assert redact_command(words) == (
+    assert redact_command(words)[0] == (
         "train.py --hf-token [redacted] --api_key=[redacted] log.password=[redacted] "
         "--max-tokens 9 [redacted] --tokenizer gpt2"
     )
+
+
+def test_secrets_leave_a_command_that_a_shell_runs():
+    line = "KEY=k1 fetch --token t2 -H 'Authorization: Bearer b3' --out=x"
+    command, secrets = redact_command(["sh", "-c", f"cd data && {line}"])
+    assert secrets == ["k1", "t2", "b3"]
+    assert not any(secret in command for secret in secrets)
+    assert "--out=x" in command
 
 
 def test_xid_errors_since_the_launch_are_read_from_the_kernel_log():

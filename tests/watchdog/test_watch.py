@@ -155,7 +155,7 @@ def test_a_failing_job_is_restarted_only_so_often(tmp_path):
     ],
 )
 def test_bad_arguments_are_refused(tmp_path, words, message):
-    environment = job_environment(tmp_path, STAGEWATCH_HOME=str(tmp_path))
+    environment = job_environment(STAGEWATCH_HOME=str(tmp_path))
     result = subprocess.run([*WATCH, *words], capture_output=True, text=True, env=environment)
     assert result.returncode == 2
     assert message in result.stderr
