@@ -1,7 +1,8 @@
-"""Which environment values are secret, and their removal from text."""
+"""Which values of environments and command lines are secret, and their removal from text."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Mapping
 
 MASK = "[redacted]"
 SHORTEST_SECRET = 6
@@ -19,11 +20,38 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value))
 
 
-class Redactor:
-    """Masks the secret values of some environments wherever they appear."""
+def redact_command(words: Iterable[str]) -> tuple[str, list[str]]:
+    """The command line without its secrets, and those secrets.
 
-    def __init__(self, *environments: Mapping[str, str]) -> None:
-        secrets: set[str] = set()
+    They are the values in `--api-key VALUE`, `--api-key=VALUE` and `wandb.token=VALUE`.
+    """
+    masked, secrets = [], []
+    hide_next = False
+    for word in words:
+        name, equals, value = word.partition("=")
+        secret = len(name.split()) == 1 and is_secret(re.sub(r"\W", "_", name), value)
+        if hide_next:
+            masked.append(MASK)
+            secrets += [] if word.startswith("--") else [word.strip("'\"")]
+        elif equals and secret and not is_secret("", name):
+            masked.append(f"{name}={MASK}")
+            secrets.append(value.strip("'\""))
+        elif len(word.split()) > 1:  # A whole command, as after `sh -c`.
+            inner, found = redact_command(word.split())
+            masked.append(f"'{inner}'" if MASK in inner else shlex.quote(word))
+            secrets += found
+        else:
+            masked.append(MASK if is_secret("", word) else shlex.quote(word))
+            secrets += _PASSWORD_IN_URL.findall(word)
+        hide_next = word == "Bearer" or (secret and not equals and word.startswith("-"))
+    return " ".join(masked), secrets
+
+
+class Redactor:
+    """Masks the secret values of some environments, and further ones, wherever they appear."""
+
+    def __init__(self, *environments: Mapping[str, str], further: Iterable[str] = ()) -> None:
+        secrets = set(further)
         for environment in environments:
             for name, value in environment.items():
                 if is_secret(name, value):

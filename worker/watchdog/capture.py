@@ -21,7 +21,7 @@ from .frames import add_sources
 from .gpus import read_gpus
 from .history import add_history
 from .probed import Probed, whole
-from .processes import descendants, environment_of
+from .processes import descendants, environment_of, secrets_in_command
 from .roster import Roster
 from .sampling import Subject, sample, threads_of
 from .stacks import py_spy_dump
@@ -90,8 +90,10 @@ class Capturer:
         if found := _result(gpus, deadline, "the GPUs' state", node.notes):
             node.gpus = found[0]
             node.notes += found[1]
-        unread = map(environment_of, processes.values())
-        return _redacted(node, _briefly(lambda: list(unread), "the environment", node.notes) or [])
+        unread = ((environment_of(p), secrets_in_command(p)) for p in processes.values())
+        read = _briefly(lambda: list(unread), "the environment", node.notes) or []
+        options = [secret for _, secrets in read for secret in secrets]
+        return _redacted(node, [environment for environment, _ in read], options)
 
     def _start(self, rank: int, processes: dict[int, psutil.Process], deadline: float) -> _Pending:
         probed = self._roster.ranks.get(rank)
@@ -211,11 +213,14 @@ def _briefly(work: Callable[[], T], what: str, notes: list[str]) -> T | None:
     return _result(in_background(work), time.monotonic() + BRIEF_SECONDS, what, notes)
 
 
-def _redacted(node: NodeEvidence, environments: list[dict[str, str]]) -> NodeEvidence:
+def _redacted(
+    node: NodeEvidence, environments: list[dict[str, str]], options: list[str]
+) -> NodeEvidence:
+    """`options` are the secrets on command lines, which scripts like to print."""
     for name, value in sorted(environments[0].items() if environments else []):
         if RELEVANT_VARIABLE.match(name):
             node.environment[name] = MASK if is_secret(name, value) else value
-    redactor = Redactor(os.environ, *environments)
+    redactor = Redactor(os.environ, *environments, further=options)
 
     def redact(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):

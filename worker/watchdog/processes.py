@@ -3,7 +3,6 @@
 import contextlib
 import platform
 import re
-import shlex
 import time
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,7 +10,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 from stagewatch.diagnosis.evidence import Process
-from stagewatch.redaction import MASK, is_secret
+from stagewatch.redaction import redact_command
 
 ProcessState = Literal["running", "sleeping", "disk_sleep", "stopped", "exited", "unknown"]
 
@@ -97,7 +96,7 @@ def describe_process(process: psutil.Process, before: Usage | None) -> Process:
     described = Process(pid=process.pid, state=process_state(process))
     with contextlib.suppress(psutil.Error):
         described.parent = process.ppid()
-        described.command = redact_command(process.cmdline())
+        described.command = redact_command(process.cmdline())[0][:MAX_COMMAND]
     if before and (after := usage(process)):
         cpu_seconds = after.cpu_seconds - before.cpu_seconds
         described.cpu_share = round(cpu_seconds / (after.time - before.time), 3)
@@ -109,19 +108,10 @@ def describe_process(process: psutil.Process, before: Usage | None) -> Process:
     return described
 
 
-def redact_command(words: list[str]) -> str:
-    """Mask the value in `--api-key VALUE`, `--api-key=VALUE` and `wandb.token=VALUE`."""
-    masked = []
-    hide_next = False
-    for word in words:
-        name, equals, value = word.partition("=")
-        secret = is_secret(re.sub(r"\W", "_", name), value)
-        if hide_next or is_secret("", name):
-            masked.append(MASK)
-        else:
-            masked.append(f"{name}={MASK}" if equals and secret else shlex.quote(word))
-        hide_next = secret and not equals and word.startswith("-")
-    return " ".join(masked)[:MAX_COMMAND]
+def secrets_in_command(process: psutil.Process) -> list[str]:
+    with contextlib.suppress(psutil.Error):
+        return redact_command(process.cmdline())[1]
+    return []
 
 
 def _read(pid: int | str, name: str) -> str:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from stagewatch.errors import StagewatchError
+from stagewatch.redaction import redact_command
 
 from .. import frames as stack
 from ..activity import is_loader_worker, waits_for_loader
@@ -33,7 +34,8 @@ class Dumped:
     def __init__(self, source: str, dump: Dump) -> None:
         self.source = source
         self.label = dump.label
-        self.process = Process(pid=dump.pid, parent=dump.parent, command=dump.command)
+        command = dump.command and redact_command(dump.command.split())[0]
+        self.process = Process(pid=dump.pid, parent=dump.parent, command=command)
         self.children: list[Process] = []
 
     @property
