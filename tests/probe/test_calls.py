@@ -2,9 +2,11 @@
 
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from stagewatch.worker.probe.groups import Groups
 from stagewatch.worker.watchdog.node import NodeWatch
 from tests.watchdog.harness import forkrun, job_environment
 
@@ -78,16 +80,20 @@ def test_calls_are_recorded_whole(tmp_path):
     assert [call.numel_in for call in gradients] == [72] * 3
 
 
-def test_refused_calls_and_reused_group_names_leave_the_ranks_in_step(tmp_path):
+def test_a_call_that_torch_refuses_is_not_counted(tmp_path):
     _, ranks, _ = run(tmp_path, ["refused"])
     for rank, transfer in zip(ranks, ("send", "recv"), strict=True):
-        calls = [call for call in calls_in("refused", rank) if call.group != "0"]
-        assert [(c.op, c.seq) for c in calls] == [
-            ("new_group", 1),
-            (transfer, 1),
-            ("barrier", 2),
-        ] * 2
-        assert len({call.group for call in calls}) == 2
+        assert [(c.op, c.seq) for c in calls_in("refused", rank)] == [(transfer, 1), ("barrier", 1)]
+
+
+def test_a_group_that_gets_a_destroyed_ones_name_has_a_history_of_its_own():
+    labels = []
+    groups = Groups(None, SimpleNamespace(note=lambda kind, name, **_: labels.append(name)))
+    for _ in range(2):
+        for _ in range(2):
+            groups.add("5f1c", [0, 1], "nccl", None)
+        groups.forget()
+    assert labels == ["5f1c", "5f1c#1.1", "5f1c#2", "5f1c#2.1"]
 
 
 @pytest.mark.slow

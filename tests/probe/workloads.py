@@ -1,5 +1,6 @@
 """Two ranks communicate in every way that torch offers, and print what they computed."""
 
+import contextlib
 import datetime
 import os
 import sys
@@ -36,6 +37,19 @@ def transfers():
     ends = [(dist.isend, tensor), (dist.irecv, tensor.clone())]
     for work in dist.batch_isend_irecv([dist.P2POp(*end, 1 - rank, group) for end in ends]):
         work.wait()
+    return tensor
+
+
+def refused():
+    """Only rank 0 makes the calls that torch refuses."""
+    tensor = torch.ones(2, 2)
+    if rank == 0:
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.send(tensor.T, 1)
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.all_gather([torch.ones(4)], tensor)
+    (dist.recv if rank else dist.send)(tensor, 1 - rank)
+    dist.barrier()
     return tensor
 
 

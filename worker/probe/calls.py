@@ -17,6 +17,8 @@ from .rank import Rank
 from .ring import Call
 
 MAX_UNAWAITED = 4096
+REFUSALS = (RuntimeError, ValueError, TypeError, NotImplementedError)
+"""What torch raises for wrong arguments. Its failures to communicate have subclasses."""
 
 Proceed = Callable[..., Any]
 
@@ -70,17 +72,22 @@ class CallHooks:
             raise error  # From a signal handler of the script, which must get it.
         self._rank.turn_off(f"it failed to record a call ({error!r})")
 
-    def _issue(self, call: Call, proceed: Proceed, args: Any) -> Any:
+    def _issue(self, call: Call, proceed: Proceed, args: Any, waits: bool = False) -> Any:
+        """`waits` is for a call that waits for the others itself, and so may raise once made."""
         try:
-            return proceed(*args)
-        finally:
-            self._ring.release(call)
+            result = proceed(*args)
+        except BaseException as error:
+            refused = type(error) in REFUSALS and not waits
+            (self._ring.retract if refused else self._ring.release)(call)
+            raise
+        self._ring.release(call)
+        return result
 
     def _collective(self, collective: operators.Collective, proceed: Proceed, args: Any) -> Any:
         call = self._safely(self._begin_collective, collective, args)
         if call is None:
             return proceed(*args)
-        result = self._issue(call, proceed, args)
+        result = self._issue(call, proceed, args, waits=collective.name == "monitored_barrier")
         self._safely(self._issued_collective, call, args[0], result)
         return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Groups:
         self._c10d = c10d
         self._rank = rank
         self._known: dict[str, Group] = {}
+        self._reuses: Counter[str] = Counter()
         self._lives = 1
 
     def find(self, process_group: Any) -> Group | None:
@@ -52,12 +54,16 @@ class Groups:
     def add(self, name: str, ranks: list[int], backend: str, timeout: float | None) -> Group:
         # Torch numbers its groups from 0 again after destroy_process_group.
         label = name if self._lives == 1 else f"{name}#{self._lives}"
+        if name in self._known:  # A name made from the members returns with them.
+            self._reuses[name] += 1
+            label = f"{name}#{self._lives}.{self._reuses[name]}"
         number = self._rank.note("group", name=label, ranks=ranks, backend=backend, timeout=timeout)
         self._known[name] = Group(number, ranks, backend == "gloo")
         return self._known[name]
 
     def forget(self) -> None:
         self._known.clear()
+        self._reuses.clear()
         self._lives += 1
 
 

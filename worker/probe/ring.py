@@ -13,6 +13,7 @@ from . import layout
 from .layout import (
     BLOCKED,
     DONE,
+    EMPTY,
     FIELD,
     ISSUED,
     LEFT_AT,
@@ -149,6 +150,14 @@ class Ring:
                 self._doubles[(at + LEFT_AT) // 8] = now
                 self._memory[at] = call.state
 
+    def retract(self, call: Call) -> None:
+        """The backend refused the call, so no other rank will count it."""
+        self._stop_waiting(monotonic())
+        with self._lock:
+            if self._seqs[call.channel] == call.seq:
+                self._seqs[call.channel] -= 1
+            self._set_state(call, EMPTY)
+
     def add_flag(self, call: Call, flag: int) -> None:
         call.flags |= flag
         self._amend(call, flags=call.flags)
@@ -183,7 +192,7 @@ class Ring:
 
     def _worth(self, call: Call | None) -> int:
         """How much a diagnosis needs an old call."""
-        if call is None:
+        if call is None or call.state == EMPTY:
             return 0
         if call.state == BLOCKED:
             return 3
