@@ -212,7 +212,7 @@ def _of_thread(samples: Sequence[Thread], process: Process) -> Activity:
     # The library that a thread is in says more than the line or system call that it is on.
     sign = next((sign for sign in _SIGNS if stack.shows(sign.library, inner)), None)
     if busy and not (sign and (process.io_bytes or sign.cause != "io_stall")):
-        if any(stack.shows(_COMPUTING, sample.frames) for sample in samples):
+        if any(map(_computes, samples)):
             return Activity("slow_code", "computing", line)
         return Activity("busy_loop", "spinning on the CPU", line)
     if sign := sign or next((sign for sign in _SIGNS if _marked(sign, frames, system)), None):
@@ -222,6 +222,12 @@ def _of_thread(samples: Sequence[Thread], process: Process) -> Activity:
     if process.state == "disk_sleep":
         return Activity("io_stall", "blocked in the kernel on a disk or file system", line)
     return Activity("slow_code", "outside communication", line, known=False)
+
+
+def _computes(sample: Thread) -> bool:
+    """Torch's operators release the GIL, so a `forward` that keeps it runs a loop of its own."""
+    frames = stack.called_by_user(sample.frames) if sample.holds_gil else sample.frames
+    return stack.shows(_COMPUTING, frames)
 
 
 def _system_functions(frames: Sequence[Frame], process: Process) -> list[str]:

@@ -13,7 +13,8 @@ from .graph import WaitGraph
 from .job import Job, Rank
 from .phrases import at, who
 
-_TIMED_WAIT = re.compile(r"\.wait\(\s*[^)\s]|\btimeout=")
+# The arguments of a call that goes on below its first line are unknown.
+_TIMED_WAIT = re.compile(r"(?:\.wait|monitored_barrier)\((?!\s*\))|\btimeout=")
 SHORT_TIMEOUT = 120
 
 

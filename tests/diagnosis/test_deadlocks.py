@@ -198,3 +198,11 @@ def test_a_cycle_on_the_gpu_is_not_proven_while_any_rank_still_works():
     one_works = job(on_device(1), on_device(0), rank(), backend="nccl")
     assert verdict(diagnose(all_stuck)) == ("wait_cycle", [0, 1], "proven")
     assert verdict(diagnose(one_works)) == ("wait_cycle", [0, 1], "likely")
+
+
+@pytest.mark.parametrize(
+    ("source", "confidence"),
+    [("work.wait()", "proven"), ("work.wait(", "likely"), ("monitored_barrier(g, t)", "likely")],
+)
+def test_a_wait_whose_arguments_may_hold_a_time_limit_proves_nothing(source, confidence):
+    assert diagnose(both_receive(frames=on_line(source))).confidence == confidence

@@ -56,6 +56,14 @@ def test_the_cause_is_what_the_awaited_rank_is_doing(frames, state, cause):
     assert "train.py:33" in report.culprits[0].location
 
 
+@pytest.mark.parametrize(("holds_gil", "cause"), [(True, "busy_loop"), (False, "slow_code")])
+def test_a_loop_inside_a_models_forward_is_told_from_its_operators(holds_gil, cause):
+    called = library("torch/nn/modules/module.py:Module._call_impl") + on_line("model(x)")
+    busy = process(on_line("x = step(x)", "forward")[:1] + called, active=True, cpu_share=1.0)
+    busy.samples[0][0].holds_gil = holds_gil
+    assert verdict(diagnose(job(waiting(), rank(process=busy)))) == (cause, [1], "likely")
+
+
 def test_a_stuck_loader_is_followed_into_its_busy_worker():
     idle = library("multiprocessing/queues.py:Queue.get", WORKER_LOOP) + in_loader()
     reading = on_line("shard.read()", "Shards.__getitem__") + library(WORKER_LOOP) + in_loader()
