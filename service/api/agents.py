@@ -22,7 +22,7 @@ from ..runs import captures, records
 from ..store import tables
 from .auth import Agent, TheService, Writer
 from .parameters import RawBody
-from .routing import guarded_router
+from .routing import guarded_router, in_one_hop
 
 router = guarded_router("/v1", "agents")
 
@@ -42,12 +42,14 @@ def register_worker(service: TheService, caller: Agent, body: Registration) -> R
 
 
 @router.post("/workers/{worker_id}/heartbeat")
+@in_one_hop
 def send_heartbeat(service: TheService, caller: Agent, worker_id: str, body: Heartbeat) -> Orders:
     with service.db.write(durable=False) as tx:
         return heartbeats.beat(tx, service.settings, workers.own(tx, worker_id, caller), body)
 
 
 @router.post("/workers/{worker_id}/records")
+@in_one_hop
 def deliver_records(service: TheService, caller: Agent, worker_id: str, body: Delivery) -> Receipt:
     with service.db.write() as tx:
         return records.deliver(tx, service.settings, workers.own(tx, worker_id, caller).id, body)

@@ -1,12 +1,14 @@
 """What every API route does first: check the token, then read a body of bounded size."""
 
+import asyncio
 import codecs
 from collections.abc import Callable, Coroutine
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response, params
-from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
@@ -14,6 +16,9 @@ from stagewatch.protocol.requests import MAX_CODE_BYTES
 from stagewatch.protocol.views import Problem
 
 from .auth import authenticate
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 MIB = 2**20
 MAX_BODY_BYTES = MIB
@@ -23,6 +28,9 @@ LARGER_BODIES = {
     "/v1/workers/{worker_id}/evidence": 64 * MIB,
     "/v1/workers/{worker_id}/records": 32 * MIB,
 }
+# Plain executors cost less than FastAPI's pool. With two, queued writers hold up no token check.
+_CHECKERS = ThreadPoolExecutor(8, "token")
+_WRITERS = ThreadPoolExecutor(4, "write")
 
 
 class _BoundedRequest(Request):
@@ -62,12 +70,24 @@ class _GuardedRoute(APIRoute):
         limit = LARGER_BODIES.get(self.path, MAX_BODY_BYTES)
 
         async def guarded(request: Request) -> Response:
-            request.state.caller = await run_in_threadpool(authenticate, request)
+            loop = asyncio.get_running_loop()
+            request.state.caller = await loop.run_in_executor(_CHECKERS, authenticate, request)
             bounded = _BoundedRequest(request.scope, request.receive)
             bounded.limit = limit
             return await handle(bounded)
 
         return guarded
+
+
+def in_one_hop(route: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """For a busy route that writes: FastAPI would check its small answer in a second thread."""
+
+    @wraps(route)
+    async def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        call = partial(route, *args, **kwargs)
+        return await asyncio.get_running_loop().run_in_executor(_WRITERS, call)
+
+    return run
 
 
 def guarded_router(prefix: str, tag: str, *roles: params.Depends) -> APIRouter:

@@ -84,7 +84,7 @@ def beat(tx: Tx, settings: ServiceSettings, worker: Row, heartbeat: Heartbeat) -
 def _take_pulse(tx: Tx, node: Row, pulse: AttemptPulse) -> None:
     values: dict[str, object] = {"pulse_at": tx.now, "stalled_seconds": pulse.stalled_seconds}
     if pulse.ranks:
-        values["ranks"] = [rank.model_dump(exclude_defaults=True) for rank in pulse.ranks]
+        values["ranks"] = pulse.model_dump(exclude_defaults=True)["ranks"]
     tx.execute(_PULSED, {"placement": node.id, **values})
     if node.ended_at is not None or node.lost:
         return

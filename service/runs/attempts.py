@@ -20,6 +20,7 @@ from .state import FAILURES, change_state
 
 _PRECEDENCE = {"cancel": 3, "pause": 2, "requeue": 1}
 """What a person asked for outranks a failure that comes while the attempt stops."""
+_STATE = sa.select(runs.c.state).where(runs.c.id == sa.bindparam("run"))
 
 
 def live(tx: Tx, run_id: str) -> Row | None:
@@ -68,7 +69,7 @@ def start(tx: Tx, run_id: str, slots: Mapping[str, Sequence[int]]) -> None:
 
 
 def note_running(tx: Tx, run_id: str) -> None:
-    if tx.scalar(sa.select(runs.c.state).where(runs.c.id == run_id)) == "starting":
+    if tx.scalar(_STATE, run=run_id) == "starting":
         change_state(tx, run_id, "running", "progress", "the ranks are running")
 
 
@@ -167,7 +168,7 @@ def _place(tx: Tx, attempt_id: str, node_rank: int, worker: Row, slots: Sequence
     claims = [
         {"worker_id": worker.id, "slot": slot, "placement_id": placement_id} for slot in slots
     ]
-    tx.execute(slot_claims.insert(), claims)
+    tx.insert_many(slot_claims, claims)
 
 
 def _node_end(node: Row) -> NodeEnd:

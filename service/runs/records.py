@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
+import sqlalchemy as sa
 
 from stagewatch.protocol import worker as protocol
 from stagewatch.protocol.job import Notice, Outcome, Saved, Started
@@ -20,11 +21,15 @@ from . import attempts, checkpoints, notices, progress
 TOLERATED_SKEW = 5
 """Seconds. A smaller difference between two clocks cannot be told from a delay in transit."""
 
+_PLACEMENT = tables.placements.select().where(
+    tables.placements.c.attempt_id == sa.bindparam("attempt"),
+    tables.placements.c.worker_id == sa.bindparam("worker"),
+)
+_SPEC = sa.select(tables.runs.c.spec).where(tables.runs.c.id == sa.bindparam("run"))
+
 
 def placement_of(tx: Tx, worker_id: str, attempt_id: str) -> Row:
-    table = tables.placements
-    query = table.select().where(table.c.attempt_id == attempt_id, table.c.worker_id == worker_id)
-    if placement := tx.one(query):
+    if placement := tx.one(_PLACEMENT, attempt=attempt_id, worker=worker_id):
         return placement
     raise NotFound(f"this worker has no part in an attempt {attempt_id!r}")
 
@@ -35,7 +40,7 @@ def deliver(tx: Tx, settings: ServiceSettings, worker_id: str, delivery: Deliver
     if delivery.first > node.next_record or not new:
         return Receipt(next=node.next_record)
     attempt = tx.get(tables.attempts, node.attempt_id)
-    spec = tx.get(tables.runs, attempt.run_id).spec
+    spec = tx.scalar(_SPEC, run=attempt.run_id)
     new = [
         scrubbed(r, spec) if isinstance(r, LogLines | Notice | Outcome | Ended) else r for r in new
     ]

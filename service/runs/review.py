@@ -27,6 +27,8 @@ CLAIM_SECONDS = 60
 """After this long, another server may take over a capture."""
 RETRY_SECONDS = 10
 
+_UNCLAIMED = tables.captures.select().where(tables.captures.c.claimed_until < sa.bindparam("now"))
+
 
 @dataclass(frozen=True)
 class Case:
@@ -52,7 +54,7 @@ def review_captures(service: Service) -> None:
 
 def _finished(tx: Tx, settings: ServiceSettings) -> list[Row]:
     """Those that no node is likely to add to."""
-    unclaimed = tx.all(tables.captures.select().where(tables.captures.c.claimed_until < tx.now))
+    unclaimed = tx.all(_UNCLAIMED, now=tx.now)
     if not unclaimed:
         return []
     liveness = Liveness.of(tx, settings)

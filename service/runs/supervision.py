@@ -22,23 +22,31 @@ from .recovery import Stop
 from .state import change_state
 
 _ATTEMPT, _NODE = tables.attempts.c, tables.placements.c
+# Until a node has its lease, its worker's heartbeats speak for it.
+_HEARD_AT = sa.func.coalesce(_NODE.pulse_at, tables.workers.c.last_heartbeat, 0)
 _OPEN_NODES = (
     sa.select(
         *_NODE["id", "attempt_id", "worker_name", "host", "pulse_at", "stalled_seconds"],
         *_ATTEMPT["want", "stop_deadline", "stall_id", "next_capture_at"],
-        # Until a node has its lease, its worker's heartbeats speak for it.
-        sa.func.coalesce(_NODE.pulse_at, tables.workers.c.last_heartbeat, 0).label("heard_at"),
+        _HEARD_AT.label("heard_at"),
     )
     .select_from(tables.attempts.join(tables.placements))
     .outerjoin(tables.workers, tables.workers.c.id == _NODE.worker_id)
     .where(_ATTEMPT.ended_at.is_(None), ~_NODE.released, ~_NODE.lost)
-    .order_by(_ATTEMPT.run_id)
 )
+# An attempt that is meant to run, with no node stalled or silent, needs no look.
+_IN_DOUBT = _OPEN_NODES.with_only_columns(_ATTEMPT.id).where(
+    (_ATTEMPT.want != "run")
+    | _NODE.stalled_seconds.is_not(None)
+    | (sa.bindparam("since", type_=sa.Double) > _HEARD_AT)
+)
+_WATCHED = _OPEN_NODES.where(_ATTEMPT.id.in_(_IN_DOUBT.correlate(None))).order_by(_ATTEMPT.run_id)
 
 
 def supervise(tx: Tx, settings: ServiceSettings) -> None:
     liveness = Liveness.of(tx, settings)
-    for _, group in groupby(tx.all(_OPEN_NODES), lambda node: node.attempt_id):
+    watched = tx.all(_WATCHED, since=tx.now - settings.silent_after)
+    for _, group in groupby(watched, lambda node: node.attempt_id):
         nodes = list(group)
         attempt = nodes[0]
         lost = [node for node in nodes if liveness.lost(node.heard_at)]

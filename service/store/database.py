@@ -47,6 +47,11 @@ def _statements(table: sa.Table) -> _ById:
     return _ById(table.select().where(row), table.update().where(row))
 
 
+@cache
+def _insertion(table: sa.Table) -> sa.Executable:
+    return table.insert()
+
+
 @dataclass(frozen=True)
 class Tx:
     connection: sa.Connection
@@ -78,12 +83,22 @@ class Tx:
 
     def insert(self, table: sa.Table, /, **values: Any) -> Any:
         """Returns the new row's primary key."""
-        key = self.execute(table.insert(), values).inserted_primary_key
+        key = self.execute(_insertion(table), values).inserted_primary_key
         assert key is not None
         return key[0]
 
+    def insert_many(self, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            self.execute(_insertion(table), rows)
+
     def update(self, table: sa.Table, id: object, /, **values: Any) -> None:
         self.execute(_statements(table).update, {"row_id": id, **values})
+
+    def update_many(self, table: sa.Table, changes: Mapping[Any, Mapping[str, Any]]) -> None:
+        """By id. Every row must change the same columns."""
+        if changes:
+            rows = [{"row_id": id, **values} for id, values in changes.items()]
+            self.execute(_statements(table).update, rows)
 
 
 class Database:
@@ -107,7 +122,7 @@ class Database:
         """`durable=False` skips the wait for the disk, for what will be said again anyway."""
         with self._turn, self.engine.begin() as connection:
             if self._sqlite:
-                connection.exec_driver_sql(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+                _set_durability(connection, durable)
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 # The timeout frees the lock of a server that froze or vanished while it held it.
@@ -149,9 +164,19 @@ def _engine(address: str) -> sa.Engine:
         raise StagewatchError(
             "STAGEWATCH_DATABASE_URL must be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
         )
-    engine = sa.create_engine(url, connect_args={"timeout": LOCK_WAIT_SECONDS}, **options)
+    # A connection drops its page cache whenever another has written, so the last one is reused.
+    engine = sa.create_engine(
+        url, connect_args={"timeout": LOCK_WAIT_SECONDS}, pool_use_lifo=True, **options
+    )
     sa.event.listen(engine, "connect", _configure_sqlite)
     return engine
+
+
+def _set_durability(connection: sa.Connection, durable: bool) -> None:
+    """SQLite keeps the setting for as long as the connection lives, and so does `info`."""
+    if connection.info.get("durable") != durable:
+        connection.exec_driver_sql(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+        connection.info["durable"] = durable
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

@@ -20,6 +20,8 @@ CHUNK_OVERHEAD = 100
 """Roughly what a row and its index entries take, so that empty lines count toward the limit."""
 CHUNKS_PER_QUERY = 64
 
+_COUNTERS = sa.select(runs.c.log_lines, runs.c.log_bytes).where(runs.c.id == sa.bindparam("run"))
+
 
 @dataclass(frozen=True)
 class LogQuery:
@@ -32,8 +34,7 @@ class LogQuery:
 
 def append(tx: Tx, run_id: str, attempt: int, records: Sequence[LogLines], limit: int) -> None:
     """Past `limit` bytes, the oldest lines go: the end of a log is what explains a failure."""
-    counters = sa.select(runs.c.log_lines, runs.c.log_bytes).where(runs.c.id == run_id)
-    count, size = tx.execute(counters).one()
+    count, size = tx.execute(_COUNTERS, {"run": run_id}).one()
     rows = []
     for record in records:
         lines = [_cut(part) for line in record.lines for part in line.split("\n")]
@@ -43,8 +44,7 @@ def append(tx: Tx, run_id: str, attempt: int, records: Sequence[LogLines], limit
             rows.append(row)
             count += len(part)
             size += row["size"]
-    if rows:
-        tx.execute(chunks.insert(), rows)
+    tx.insert_many(chunks, rows)
     if size > limit:
         size -= _drop_oldest(tx, run_id, size - limit * 99 // 100, limit)
     tx.update(runs, run_id, log_lines=count, log_bytes=size)

@@ -6,6 +6,7 @@ series costs the same whether it came at once or point by point. A full chunk al
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
@@ -23,10 +24,16 @@ MAX_NAME_LENGTH = 250
 MAX_STEP = 2**53
 """Beyond it, a step would not survive JSON in a browser."""
 
+_OF_RUN = series.select().where(series.c.run_id == sa.bindparam("run")).order_by(series.c.id)
+_OF_SERIES = chunks.c.series_id == sa.bindparam("series")
+_REACHING = _OF_SERIES & (chunks.c.last_step >= sa.bindparam("start"))
+_READ_REACHING = sa.select(chunks.c.points).where(_REACHING).order_by(chunks.c.last_step)
+_DELETE_REACHING = chunks.delete().where(_REACHING)
+_LAST_STEP = sa.select(sa.func.max(chunks.c.last_step)).where(_OF_SERIES)
+
 
 def of_run(tx: Tx, run_id: str) -> dict[str, Row]:
-    query = series.select().where(series.c.run_id == run_id).order_by(series.c.id)
-    return {row.name: row for row in tx.all(query)}
+    return {row.name: row for row in tx.all(_OF_RUN, run=run_id)}
 
 
 def sizes(tx: Tx, run_id: str) -> Sequence[Row]:
@@ -46,7 +53,7 @@ def append(tx: Tx, run_id: str, attempt: int, new: Mapping[str, Points]) -> list
     An attempt's first points in a series replace what earlier attempts left from there on.
     """
     known = of_run(tx, run_id)
-    refused = []
+    refused, new_chunks, tails = [], [], {}
     for name, points in new.items():
         if name not in known:
             if len(known) >= MAX_SERIES or len(name) > MAX_NAME_LENGTH or "\0" in name:
@@ -54,7 +61,14 @@ def append(tx: Tx, run_id: str, attempt: int, new: Mapping[str, Points]) -> list
                 continue
             series_id = tx.insert(series, run_id=run_id, name=name, attempt=attempt)
             known[name] = tx.get(series, series_id)
-        _append(tx, known[name], attempt, points)
+        row = known[name]
+        if _fits_tail(row, points):
+            new_chunks.append(_chunk(row.id, points))
+            tails[row.id] = _longer_tail(row, attempt, points)
+        else:
+            _merge(tx, row, attempt, points)
+    tx.insert_many(chunks, new_chunks)
+    tx.update_many(series, tails)
     return refused
 
 
@@ -89,22 +103,24 @@ def read_exact(tx: Tx, series_id: int, first: int, limit: int) -> Points:
     return _between(_unpack(tx.column(query)), first, MAX_STEP)[:limit]
 
 
-def _append(tx: Tx, row: Row, attempt: int, points: Points) -> None:
+def _fits_tail(row: Row, points: Points) -> bool:
+    follows = row.last_step is None or int(points["step"][0]) > row.last_step
+    room = row.tail_chunks < MAX_TAIL_CHUNKS and row.tail_points + len(points) < CHUNK_POINTS
+    return bool(follows and room)
+
+
+def _longer_tail(row: Row, attempt: int, points: Points) -> dict[str, int]:
+    return {
+        "attempt": attempt,
+        "last_step": int(points["step"][-1]),
+        "tail_step": int(points["step"][0]) if row.tail_step is None else row.tail_step,
+        "tail_chunks": row.tail_chunks + 1,
+        "tail_points": row.tail_points + len(points),
+    }
+
+
+def _merge(tx: Tx, row: Row, attempt: int, points: Points) -> None:
     first = int(points["step"][0])
-    follows = row.last_step is None or first > row.last_step
-    tail_points = row.tail_points + len(points)
-    if follows and row.tail_chunks < MAX_TAIL_CHUNKS and tail_points < CHUNK_POINTS:
-        _insert(tx, row.id, points)
-        tx.update(
-            series,
-            row.id,
-            attempt=attempt,
-            last_step=int(points["step"][-1]),
-            tail_step=first if row.tail_step is None else row.tail_step,
-            tail_chunks=row.tail_chunks + 1,
-            tail_points=tail_points,
-        )
-        return
     old = _take_from(tx, row, first)
     if attempt != row.attempt:
         old = old[old["step"] < first]
@@ -114,42 +130,37 @@ def _append(tx: Tx, row: Row, attempt: int, points: Points) -> None:
 def _take_from(tx: Tx, row: Row, step: int) -> Points:
     """Remove and return the tail, and all chunks that reach this step."""
     start = step if row.tail_step is None else min(step, row.tail_step)
-    taken = _overlapping(row.id, start, MAX_STEP)
-    points = _unpack(
-        tx.column(sa.select(chunks.c.points).where(taken).order_by(chunks.c.last_step))
-    )
-    tx.execute(chunks.delete().where(taken))
+    points = _unpack(tx.column(_READ_REACHING, series=row.id, start=start))
+    tx.execute(_DELETE_REACHING, {"series": row.id, "start": start})
     return points
 
 
 def _pack(tx: Tx, row: Row, points: Points, attempt: int) -> None:
     """Write points as the end of a series whose other chunks are all full."""
     for start in range(0, len(points), CHUNK_POINTS):
-        _insert(tx, row.id, points[start : start + CHUNK_POINTS])
+        tx.insert(chunks, **_chunk(row.id, points[start : start + CHUNK_POINTS]))
     left = len(points) % CHUNK_POINTS
-    last_step = sa.select(sa.func.max(chunks.c.last_step)).where(chunks.c.series_id == row.id)
     tx.update(
         series,
         row.id,
         attempt=attempt,
-        last_step=tx.scalar(last_step),
+        last_step=tx.scalar(_LAST_STEP, series=row.id),
         tail_step=int(points["step"][-left]) if left else None,
         tail_chunks=min(left, 1),
         tail_points=left,
     )
 
 
-def _insert(tx: Tx, series_id: int, points: Points) -> None:
+def _chunk(series_id: int, points: Points) -> dict[str, Any]:
     full = len(points) == CHUNK_POINTS
-    tx.insert(
-        chunks,
-        series_id=series_id,
-        first_step=int(points["step"][0]),
-        last_step=int(points["step"][-1]),
-        size=len(points),
-        outline=reduce_points(points, OUTLINE_POINTS).tobytes() if full else None,
-        points=points.tobytes(),
-    )
+    return {
+        "series_id": series_id,
+        "first_step": int(points["step"][0]),
+        "last_step": int(points["step"][-1]),
+        "size": len(points),
+        "outline": reduce_points(points, OUTLINE_POINTS).tobytes() if full else None,
+        "points": points.tobytes(),
+    }
 
 
 def _overlapping(series_id: int, first: int, last: int) -> sa.ColumnElement[bool]:

@@ -19,7 +19,7 @@ def make_points(steps: Sequence[int], times: Sequence[float], values: Sequence[f
 
 def in_order(points: Points) -> Points:
     """Sorted by step. Of the points of one step, the last counts."""
-    if np.all(np.diff(points["step"]) > 0):
+    if (points["step"][1:] > points["step"][:-1]).all():
         return points
     backwards = points[::-1]
     return backwards[np.unique(backwards["step"], return_index=True)[1]]
