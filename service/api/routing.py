@@ -30,7 +30,7 @@ LARGER_BODIES = {
 }
 # Plain executors cost less than FastAPI's pool. With two, queued writers hold up no token check.
 _CHECKERS = ThreadPoolExecutor(8, "token")
-_WRITERS = ThreadPoolExecutor(4, "write")
+_WRITERS = ThreadPoolExecutor(1, "write")  # Writers take turns anyway.
 
 
 class _BoundedRequest(Request):

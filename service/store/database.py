@@ -97,7 +97,7 @@ class Tx:
     def update_many(self, table: sa.Table, changes: Mapping[Any, Mapping[str, Any]]) -> None:
         """By id. Every row must change the same columns."""
         if changes:
-            rows = [{"row_id": id, **values} for id, values in changes.items()]
+            rows = [{"row_id": key, **values} for key, values in changes.items()]
             self.execute(_statements(table).update, rows)
 
 
