@@ -1,9 +1,10 @@
 """Waiting for conditions, and for processes to be gone."""
 
-import socket
 import time
 
 import psutil
+
+from stagewatch.worker.agent.network import free_port as free_port
 
 
 def wait_for(condition, what, timeout=180, interval=0.1):
@@ -13,11 +14,6 @@ def wait_for(condition, what, timeout=180, interval=0.1):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(interval)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def alive(pid):

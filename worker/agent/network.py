@@ -1,6 +1,8 @@
 """This node's address and interface, found without relying on its host name resolving."""
 
+import random
 import socket
+from contextlib import suppress
 
 import psutil
 
@@ -8,6 +10,8 @@ from stagewatch.addresses import is_loopback
 from stagewatch.errors import StagewatchError
 
 LOOPBACK = "127.0.0.1"
+RENDEZVOUS_PORTS = range(20000, 29000)
+"""Below those that Linux hands out, which any program might get before torchrun has started."""
 
 
 def resolve(host: str) -> str:
@@ -49,6 +53,8 @@ def interface_of(address: str) -> str | None:
 
 
 def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("", 0))
-        return int(listener.getsockname()[1])
+    for port in random.SystemRandom().sample(RENDEZVOUS_PORTS, 100):
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("", port))
+            return port
+    raise StagewatchError(f"no port in {RENDEZVOUS_PORTS} is free for the ranks' rendezvous")
