@@ -96,7 +96,11 @@ def test_a_paused_run_resumes_in_another_layout(cluster, client, undisturbed):
     client.resume(run, {"trainer.parallel": {"pipeline": 1, "data": 2, "zero": 2}})
     run = rest(client, run)
     assert client.attempts(run)[1].first_step == paused.step
-    assert losses(client, run) == pytest.approx(losses(client, undisturbed), abs=1e-3)
+    resumed, expected = losses(client, run), losses(client, undisturbed)
+    assert list(resumed) == list(expected)
+    # Another layout adds in another order, and training magnifies that rounding step by step.
+    for step in range(1, paused.step + 6):
+        assert resumed[step] == pytest.approx(expected[step], abs=1e-5)
 
 
 @pytest.mark.slow
