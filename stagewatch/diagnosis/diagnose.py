@@ -10,6 +10,7 @@ from stagewatch.report.model import Party, Report
 from stagewatch.report.wording import counted, named
 
 from . import details, proof
+from .collector import collector_paused
 from .evidence import Bundle, Capture
 from .explanations import deadlocks, holdups, losses, stacks_alone, standstills, timeouts
 from .findings import Finding, deepest_first
@@ -23,6 +24,7 @@ MOST_NOTED_FINDINGS = 5
 MOST_LOGS = 8
 
 
+@collector_paused()
 def diagnose(bundle: Bundle) -> Report:
     """The report on the newest capture. It is `confirmed` only if the hang is proven."""
     capture = bundle.captures[-1] if bundle.captures else Capture()

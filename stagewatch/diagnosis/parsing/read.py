@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from stagewatch.errors import StagewatchError
 from stagewatch.report.wording import counted
 
+from ..collector import collector_paused
 from ..evidence import Bundle, Capture
 from . import bundles, faulthandler, pyspy_json, pyspy_text
 from .assembly import assemble
@@ -28,6 +29,7 @@ _NEAR_MISSES = {
 }
 
 
+@collector_paused()
 def read_evidence(sources: Iterable[tuple[str, str]]) -> Bundle:
     """Takes the name and text of each source. A saved bundle holds more than any dump, and wins."""
     saved: list[tuple[str, Bundle]] = []
