@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("part", choices=["peer", "fleet", "growth"])
 parser.add_argument("--workers", type=int, default=512)
 parser.add_argument("--nodes", type=int, default=8, help="workers in each of the fleet's runs")
-parser.add_argument("--seconds", type=float, default=60)
+parser.add_argument("--seconds", type=float, default=45, help="of the fleet, once started")
 options = parser.parse_args()
 
 if options.part == "fleet":

@@ -23,6 +23,8 @@ from .measuring import fresh_server, loss, peak_megabytes
 
 RANKS = 8
 INTERVAL = 5.0
+START_SECONDS = 25
+"""All workers register, and all runs are scheduled and leased, within these."""
 METRICS = ["loss", *(f"metric_{number}" for number in range(9))]
 
 
@@ -30,6 +32,7 @@ METRICS = ["loss", *(f"metric_{number}" for number in range(9))]
 class Tally:
     milliseconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     errors: list[str] = field(default_factory=list)
+    began: float = field(default_factory=time.perf_counter)
 
 
 class SimulatedWorker:
@@ -82,21 +85,21 @@ class SimulatedWorker:
         response = self._connection.getresponse()
         answer: dict[str, Any] = json.loads(response.read())
         route = path.rpartition("/")[2]
-        self._tally.milliseconds[route].append((time.perf_counter() - began) * 1e3)
+        row = route if began > self._tally.began + START_SECONDS else "any, during the start"
+        self._tally.milliseconds[row].append((time.perf_counter() - began) * 1e3)
         if response.status != 200:
             self._tally.errors.append(f"{route}: {answer}")
         return answer
 
 
 def measure(workers: int, nodes: int, seconds: float) -> Table:
-    tally = Tally()
     with fresh_server() as cluster:
         script = {"path": "/code/train.py", "nodes": nodes, "ranks_per_node": RANKS}
         for _ in range(workers // nodes):
             cluster.client.submit({"script": script})
         server = psutil.Process(cluster.server.pid)
         server.cpu_percent()
-        until = time.monotonic() + seconds
+        tally, until = Tally(), time.monotonic() + START_SECONDS + seconds
         fleet = [SimulatedWorker(cluster, f"node-{n}", tally) for n in range(workers)]
         with ThreadPoolExecutor(workers) as threads:
             list(threads.map(lambda worker: worker.work(until), fleet))
@@ -106,8 +109,7 @@ def measure(workers: int, nodes: int, seconds: float) -> Table:
             f"used {server.cpu_percent():.0f}% of a core and {peak_megabytes(cluster):.0f} MB"
         )
     table = Table("Route", "Requests", "p50, ms", "p99, ms", "Slowest, ms", caption=caption)
-    times = tally.milliseconds
-    for route, values in {**times, "all": [ms for each in times.values() for ms in each]}.items():
+    for route, values in tally.milliseconds.items():
         cuts = statistics.quantiles(values, n=100, method="inclusive")
         figures = (len(values), cuts[49], cuts[98], max(values))
         table.add_row(route, *(f"{figure:,.0f}" for figure in figures))
