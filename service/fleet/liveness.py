@@ -7,12 +7,9 @@ import sqlalchemy as sa
 
 from ..settings import ServiceSettings
 from ..store.database import Tx
-from ..store.tables import grace, workers
+from ..store.tables import grace
 
-_GRACE_AND_LAST_HEARTBEAT = sa.select(
-    sa.select(grace.c.until).scalar_subquery(),
-    sa.select(sa.func.max(workers.c.last_heartbeat)).scalar_subquery(),
-)
+_GRACE = sa.select(grace.c.until)
 
 
 @dataclass(frozen=True)
@@ -20,17 +17,10 @@ class Liveness:
     settings: ServiceSettings
     now: float
     in_grace: bool
-    last_heartbeat: float
-    """Of any worker."""
 
     @classmethod
     def of(cls, tx: Tx, settings: ServiceSettings) -> Self:
-        until, last_heartbeat = tx.execute(_GRACE_AND_LAST_HEARTBEAT).one()
-        return cls(settings, tx.now, tx.now < (until or 0), last_heartbeat or 0)
-
-    @property
-    def hears_anyone(self) -> bool:
-        return not self.silent(self.last_heartbeat)
+        return cls(settings, tx.now, tx.now < (tx.scalar(_GRACE) or 0))
 
     def silent(self, heard_at: float) -> bool:
         return self.now - heard_at > self.settings.silent_after

@@ -20,7 +20,7 @@ from ..fleet.liveness import Liveness
 from ..settings import ServiceSettings
 from ..store import tables
 from ..store.database import Row, Tx
-from . import attempts, captures, goodput, recovery, supervision
+from . import attempts, captures, goodput, lost_nodes, recovery, supervision
 from .state import change_state
 
 CLAIM_SECONDS = 60
@@ -35,6 +35,7 @@ class Case:
     spec: RunSpec
     bundle: Bundle
     previous: Report | None
+    stalled_since: float
 
 
 def review_captures(service: Service) -> None:
@@ -129,13 +130,15 @@ def _case(tx: Tx, capture: Row) -> Case:
         builtin_trainer=spec.trainer is not None,
         captures=[*earlier, Capture(stalled_seconds=capture.stalled_seconds, nodes=nodes)],
     )
-    return Case(spec, bundle, previous)
+    return Case(spec, bundle, previous, capture.ordered_at - (capture.stalled_seconds or 0))
 
 
 def _act(
     tx: Tx, settings: ServiceSettings, attempt: Row, case: Case, report: Report, bundle: bytes
 ) -> None:
-    lost = _nodes_to_give_up(tx, settings, attempt, case, report)
+    lost = []
+    if report.cause == "node_lost" and case.spec.watchdog.on_hang != "report":
+        lost = lost_nodes.to_give_up(tx, settings, attempt, case.stalled_since, case.bundle, report)
     if lost:
         report = report.model_copy(update={"status": "confirmed"})
     reports.save(tx, attempt.stall_id, attempt, report, bundle)
@@ -147,22 +150,6 @@ def _act(
         supervision.give_up(tx, settings, lost, why)
     elif case.spec.watchdog.on_hang != "report":
         attempts.stop(tx, settings, attempt.id, "kill", why)
-
-
-def _nodes_to_give_up(
-    tx: Tx, settings: ServiceSettings, attempt: Row, case: Case, report: Report
-) -> list[Row]:
-    """A lost node that holds the others up is not worth `kill_after` of waiting.
-
-    But while no worker at all is heard, the fault may be the service's own network, and the run
-    would have nowhere to restart anyway.
-    """
-    liveness = Liveness.of(tx, settings)
-    nodes = [node for node in attempts.nodes(tx, attempt.id) if not (node.released or node.lost)]
-    lost = [node for node in nodes if liveness.lost(node.pulse_at or 0)]
-    if report.cause != "node_lost" or case.spec.watchdog.on_hang == "report":
-        return []
-    return lost if report.status == "confirmed" or liveness.hears_anyone else []
 
 
 def _announce(tx: Tx, attempt: Row, report: Report, previous: Report | None) -> None:

@@ -14,8 +14,8 @@ from .evidence import Bundle
 SOONEST = 1.0
 SHORTEST_BACKOFF = 3.0
 LONGEST_BACKOFF = 60.0
-# No phase makes these slow work.
-_BEYOND_PATIENCE = ("rank_frozen", "rank_exited", "node_lost")
+# No phase makes these slow work. A node that is out of reach, though, may well be working.
+_BEYOND_PATIENCE = ("rank_frozen", "rank_exited")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def review(bundle: Bundle, previous: Report | None, kill_after: float) -> Review
     if report.awaits_proof and not (previous and previous.awaits_proof):
         # A second's wait for the proof is worth more than keeping to `kill_after` exactly.
         return Review(report, SOONEST)
-    patience = 0 if report.cause in _BEYOND_PATIENCE else _patience_left(bundle)
+    patience = 0 if report.cause in _BEYOND_PATIENCE else patience_left(bundle)
     remaining = max(kill_after - report.held_up_seconds, patience)
     if not report.holding_up:
         return Review(report, min(backoff, max(remaining, SHORTEST_BACKOFF)))
@@ -61,6 +61,13 @@ def recovered(report: Report) -> Report:
     )
 
 
+def patience_left(bundle: Bundle) -> float:
+    """The longest that a rank has asked to be left alone, from the newest capture on."""
+    nodes = [node for capture in bundle.captures[-1:] for node in capture.nodes if node.answered]
+    ranks = [rank for node in nodes for rank in node.ranks if rank.process.state != "exited"]
+    return max((rank.patience_left or 0 for rank in ranks), default=0)
+
+
 def _continues(previous: Report, stalled: float) -> bool:
     before = previous.stalled_seconds
     return previous.status != "recovered" and before is not None and before <= stalled
@@ -74,9 +81,3 @@ def _clock(report: Report, previous: Report) -> float:
     if previous.holding_up:
         return previous.held_up_seconds + elapsed
     return previous.held_up_seconds + min(elapsed, report.held_up_seconds)
-
-
-def _patience_left(bundle: Bundle) -> float:
-    nodes = [node for capture in bundle.captures[-1:] for node in capture.nodes if node.answered]
-    ranks = [rank for node in nodes for rank in node.ranks if rank.process.state != "exited"]
-    return max((rank.patience_left or 0 for rank in ranks), default=0)

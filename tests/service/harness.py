@@ -195,7 +195,7 @@ class Job:
         self.worker, self.attempt_id, self.lease = worker, attempt_id, lease
         self.want, self.sent, self.stalled_since = "run", 0, None
         self.frozen, self.answers_captures, self.dies_at_once = None, True, True
-        self.pulse_extras = {}
+        self.pulse_extras, self.evidence_extras = {}, {}
         first = lease.node_rank * len(lease.slots)
         self.ranks = range(first, first + len(lease.slots))
 
@@ -244,7 +244,7 @@ class Job:
             },
             "groups": {"0": {"ranks": world, "backend": "gloo"}},
             "calls": [] if frozen else [call],
-        }
+        } | self.evidence_extras
 
     def op(self, rank):
         return "all_reduce"
