@@ -53,7 +53,7 @@ def _findings(bundle: Bundle, capture: Capture, graph: WaitGraph) -> list[Findin
     logged = timeouts.explain(bundle.logged, bundle.world_size)
     if not findings and (job.ranks or not logged):
         findings = stacks_alone.explain(job)
-    return logged + findings
+    return logged + proof.discounted(findings, graph)
 
 
 def _of_polling(job: Job) -> list[Finding]:

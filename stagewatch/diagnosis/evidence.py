@@ -77,7 +77,7 @@ class Call:
     """A key of the rank's `groups`."""
     seq: int
     """Counted from 1: a collective among its group's, a send or receive among those of its
-    group, direction, peer and tag."""
+    group, direction, peer and tag. Large tags may share a count."""
     state: Literal["issued", "blocked", "done"]
     """`issued` is not known to be complete, and `blocked` also has a thread waiting for it. On
     NCCL a call stays `issued` until the device has finished it, whatever the thread has done."""
@@ -103,6 +103,8 @@ class Group(Evidence):
     """Global ranks. A group is the same on two ranks when both its name and these agree."""
     backend: str | None = None
     timeout: float | None = None
+    miscounted: bool = False
+    """Some of its calls were not recorded, such as those that a CUDA graph replays."""
 
 
 class HandledException(Evidence):
@@ -142,6 +144,7 @@ class Gpu(Evidence):
     utilization: int | None = None
     memory_used: int | None = None
     uncorrected_ecc_errors: int | None = None
+    """Since the launch, like the Xid errors."""
     xid_errors: list[int] = Field(default_factory=list)
     error: str | None = None
 

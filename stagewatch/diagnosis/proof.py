@@ -5,6 +5,7 @@ Two captures must show its ranks in the same calls, with no thread that could st
 
 import re
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
 from . import frames as stack
 from .evidence import Call, Thread
@@ -16,6 +17,29 @@ from .phrases import at, who
 # The arguments of a call that goes on below its first line are unknown.
 _TIMED_WAIT = re.compile(r"(?:\.wait|monitored_barrier)\((?!\s*\))|\btimeout=")
 SHORT_TIMEOUT = 120
+_FROM_PAIRING = ("collective_mismatch", "p2p_mismatch", "wait_cycle")
+_MISCOUNTED = (
+    "Some calls of this group run from CUDA graphs or compiled code, where they cannot be counted. "
+    "The calls that are compared here may therefore not belong together."
+)
+
+
+def discounted(findings: list[Finding], graph: WaitGraph) -> list[Finding]:
+    """Ranks that replay a call on some steps, and make it on others, only seem to disagree."""
+    miscounted = {
+        name
+        for rank in graph.job.ranks
+        for name, group in rank.evidence.groups.items()
+        if group.miscounted
+    }
+    if not any(call.group in miscounted for hold in graph.holds.values() for call in hold.calls):
+        return findings
+    return [
+        replace(finding, confidence="unsure", proof="none", notes=[_MISCOUNTED, *finding.notes])
+        if finding.cause in _FROM_PAIRING
+        else replace(finding, proof="none")
+        for finding in findings
+    ]
 
 
 def obstacle(finding: Finding, graph: WaitGraph) -> str | None:

@@ -206,3 +206,14 @@ def test_a_cycle_on_the_gpu_is_not_proven_while_any_rank_still_works():
 )
 def test_a_wait_whose_arguments_may_hold_a_time_limit_proves_nothing(source, confidence):
     assert diagnose(both_receive(frames=on_line(source))).confidence == confidence
+
+
+def test_nothing_is_proven_in_a_group_whose_calls_a_graph_replays():
+    bundle = job(rank(call("barrier", 7, numel=None)), rank(done("all_reduce", 7)))
+    assert diagnose(bundle).confidence == "proven"
+
+    for capture in bundle.captures:
+        capture.nodes[0].ranks[1].groups["0"].miscounted = True
+    report = diagnose(bundle)
+    assert (report.status, report.confidence) == ("suspected", "unsure")
+    assert "CUDA graphs" in report.notes[0]

@@ -76,7 +76,8 @@ def test_calls_behind_a_long_kernel_stay_issued_until_the_device_has_run_them(tm
     assert [call.op for call in queued] == ["all_reduce", "broadcast", "all_reduce", "send", "recv"]
     assert all((c.state, c.numel_in) == ("issued", 5) and c.waited > 1 for c in queued)
     assert any(call.numel_in == 72 and call.thread != rank.process.pid for call in rank.calls)
-    assert rank.groups["0"].backend == "nccl"
+    assert (rank.groups["0"].backend, rank.groups["0"].miscounted) == ("nccl", True)
+    assert not any(call.numel_in == 7 for call in rank.calls)
     assert "tolist()" in rank.process.samples[-1][0].frames[0].source
     assert {call.state for call in after.calls} == {"done"}
 

@@ -1,5 +1,6 @@
 """What the probe records of real torch. This also pins the private parts of torch that it uses."""
 
+import json
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,10 +14,10 @@ from tests.watchdog.harness import forkrun, job_environment
 WORKLOADS = Path(__file__).with_name("workloads.py")
 
 
-def run(folder, names, probed=True):
+def run(folder, names, probed=True, **variables):
     """Returns the results, and the evidence and warnings of the job at its end."""
     node = NodeWatch(folder / "watch", host="here", kill_after=600)
-    environment = job_environment()
+    environment = job_environment(**variables)
     with subprocess.Popen(
         [*forkrun(WORKLOADS, 2), *names],
         env=node.environment(environment) if probed else environment,
@@ -80,10 +81,49 @@ def test_calls_are_recorded_whole(tmp_path):
     assert [call.numel_in for call in gradients] == [72] * 3
 
 
-def test_a_call_that_torch_refuses_is_not_counted(tmp_path):
-    _, ranks, _ = run(tmp_path, ["refused"])
-    for rank, transfer in zip(ranks, ("send", "recv"), strict=True):
+@pytest.fixture(scope="module")
+def oddities(tmp_path_factory):
+    """One launch for several tests, with a Flight Recorder that forgets quickly."""
+    names = ["refused", "old_calls_that_nobody_waits_for", "released", "two_backends"]
+    names += ["compiled_transfer", "graphed"]
+    folder = tmp_path_factory.mktemp("oddities")
+    results, ranks, _ = run(folder, names, TORCH_FR_BUFFER_SIZE="6")
+    return SimpleNamespace(results=results, ranks=ranks, folder=folder)
+
+
+def test_a_call_that_torch_refuses_is_not_counted(oddities):
+    for rank, transfer in zip(oddities.ranks, ("send", "recv"), strict=True):
         assert [(c.op, c.seq) for c in calls_in("refused", rank)] == [(transfer, 1), ("barrier", 1)]
+
+
+def test_calls_that_flight_recorder_has_forgotten_are_done_once_a_later_one_is(oddities):
+    assert [call.state for call in oddities.ranks[0].calls if call.numel_in == 9] == ["done"] * 12
+
+
+def test_the_probe_keeps_no_tensor_alive(oddities):
+    assert "result 0 released True\n" in oddities.results
+
+
+def test_calls_on_the_cpu_are_counted_apart_in_a_group_of_two_backends(oddities):
+    rank = oddities.ranks[0]
+    made, reduced = calls_in("two_backends", rank)
+    assert (made.seq, reduced.seq, reduced.group) == (1, 1, f"{made.group}#cpu")
+    assert rank.groups[reduced.group].backend == "gloo"
+
+
+def test_groups_with_calls_that_cannot_be_counted_are_marked(oddities):
+    rank = oddities.ranks[0]
+    (graphed,), (compiled,) = calls_in("graphed", rank), calls_in("compiled_transfer", rank)
+    marked = {name for name, group in rank.groups.items() if group.miscounted}
+    assert (graphed.op, marked) == ("new_group", {graphed.group, compiled.group})
+
+
+def test_flight_recorder_is_left_alone_while_a_graph_is_captured(oddities):
+    files = [oddities.folder / f"watch/ranks/{rank.process.pid}.answer" for rank in oddities.ranks]
+    assert [len(json.loads(file.read_text())["flight_recorder"]) > 0 for file in files] == [
+        True,
+        False,
+    ]
 
 
 def test_a_group_that_gets_a_destroyed_ones_name_has_a_history_of_its_own():

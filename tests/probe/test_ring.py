@@ -1,6 +1,7 @@
 """What the ring's writer leaves for its reader."""
 
 import os
+import sys
 
 import pytest
 
@@ -64,3 +65,16 @@ def test_the_latest_output_is_kept(ring, reader):
         ring.add_output(f"step {step} é\n")
     ring.add_output("\r10%\r20%")
     assert reader.output()[-3:] == ["step 4998 é", "step 4999 é", "20%"]
+
+
+def test_a_new_tag_for_every_message_takes_no_more_and_more_memory(ring, reader):
+    def held_after(tags):
+        for tag in tags:
+            ring.finish(begin(ring, op=1, peer=2, tag=tag))
+        return sys.getallocatedblocks()
+
+    before = held_after(range(20_000))
+    assert held_after(range(20_000, 40_000)) - before < 2000
+    for _ in range(2):
+        ring.finish(begin(ring, op=1, peer=2, tag=7))
+    assert [(r.tag, r.seq) for r in reader.records()[-3:]] == [(39_999, 9), (7, 2), (7, 3)]

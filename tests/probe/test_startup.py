@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+import time
 import venv
 
 import pytest
@@ -60,6 +61,22 @@ def test_a_script_logs_and_names_phases_without_the_package(node, run, tmp_path)
     ]
     (pulse,) = node.pulse()
     assert (pulse.rank, pulse.step, pulse.phase, pulse.state) == (2, 8, "eval", "exited")
+
+
+@pytest.mark.parametrize(("ended", "name", "patient"), [(1, "upload", True), (2, None, False)])
+def test_phases_of_two_threads_may_end_in_the_order_they_began(node, run, ended, name, patient):
+    script = f"""
+        import os, stagewatch
+        phases = [stagewatch.phase("eval", 900), stagewatch.phase("upload", 1800)]
+        for phase in phases:
+            phase.__enter__()
+        for phase in phases[:{ended}]:
+            phase.__exit__(None, None, None)
+        os._exit(0)
+    """
+    run(script)
+    assert node.pulse()[0].phase == name
+    assert (node.roster.ranks[2].header.patience_until > time.monotonic()) == patient
 
 
 def test_outside_stagewatch_a_script_is_left_alone(tmp_path):

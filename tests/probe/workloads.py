@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ import threading
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def plain():
@@ -60,6 +62,52 @@ def unawaited():
     thread.join()
     dist.barrier()
     return tensor
+
+
+def old_calls_that_nobody_waits_for():
+    for _ in range(12):
+        dist.all_reduce(torch.ones(9), async_op=True)
+    dist.barrier()
+    return torch.ones(1)
+
+
+def released():
+    """The tensor of a call that another thread made is freed once it has been waited for."""
+    works, tensor = [], torch.ones(11)
+    storage = StorageWeakRef(tensor.untyped_storage())
+    reduce = functools.partial(dist.all_reduce, tensor, async_op=True)
+    thread = threading.Thread(target=lambda call: works.append(call()), args=[reduce])
+    thread.start()
+    thread.join()
+    works.pop().wait()
+    del tensor, reduce
+    for _ in range(20):  # Gloo's threads and Flight Recorder let go of it in their own time.
+        dist.barrier()
+    return torch.tensor(storage.expired())
+
+
+def two_backends():
+    group = dist.new_group([0, 1], backend="cpu:gloo,cuda:gloo")
+    dist.all_reduce(torch.ones(13), group=group)
+    return torch.ones(1)
+
+
+def compiled_transfer():
+    group, tensor = dist.new_group([0, 1]), torch.ones(14)
+    if hasattr(torch.ops._c10d_functional, "isend"):
+        start = torch.ops._c10d_functional.irecv if rank else torch.ops._c10d_functional.isend
+        functional.wait_tensor(start(tensor, 1 - rank, 0, group.group_name))
+    return tensor
+
+
+def graphed():
+    """Rank 1 is left in mid-capture."""
+    group, graph = dist.new_group([0, 1]), object()
+    torch.cuda.CUDAGraph.capture_begin(graph)
+    dist.all_reduce(torch.ones(15), group=group)
+    if rank == 0:
+        torch.cuda.CUDAGraph.capture_end(graph)
+    return torch.ones(1)
 
 
 def train(model):
@@ -121,6 +169,8 @@ def zero_three():
     return loss
 
 
+if "graphed" in sys.argv:  # There is no GPU here to capture on.
+    torch.cuda.CUDAGraph.capture_begin = torch.cuda.CUDAGraph.capture_end = lambda graph: None
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)

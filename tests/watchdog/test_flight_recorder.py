@@ -25,7 +25,9 @@ def completion(entries, *calls):
 
 def test_calls_take_the_state_of_the_entries_that_they_made():
     entries = [
-        entry(21, "gloo:all_reduce", retired=True),
+        entry(11, "gloo:all_reduce"),
+        entry(21, "nccl:all_reduce", retired=True),
+        entry(22, "nccl:send 0->1"),  # Captured into a CUDA graph, and so never complete.
         entry(31, "nccl:all_reduce", "completed"),
         entry(35, "nccl:all_reduce", group="1"),
         entry(41, "nccl:send 0->1", "started"),

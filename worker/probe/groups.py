@@ -21,6 +21,9 @@ class Group(NamedTuple):
     number: int
     ranks: list[int]
     only_gloo: bool
+    on_cpu: Group | None = None
+    """With `cpu:gloo,cuda:nccl`, the calls on the CPU keep an order of their own: a thread that
+    saves a checkpoint makes them between the main thread's, at other points on each rank."""
 
     @property
     def collectives(self) -> Channel:
@@ -35,6 +38,7 @@ class Groups:
         self._rank = rank
         self._known: dict[str, Group] = {}
         self._reuses: Counter[str] = Counter()
+        self._miscounted: set[int] = set()
         self._lives = 1
 
     def find(self, process_group: Any) -> Group | None:
@@ -57,9 +61,21 @@ class Groups:
         if name in self._known:  # A name made from the members returns with them.
             self._reuses[name] += 1
             label = f"{name}#{self._lives}.{self._reuses[name]}"
-        number = self._rank.note("group", name=label, ranks=ranks, backend=backend, timeout=timeout)
-        self._known[name] = Group(number, ranks, backend == "gloo")
+        note = functools.partial(self._rank.note, "group", ranks=ranks, timeout=timeout)
+        on_cpu = None
+        if "cpu:gloo" in backend and "," in backend:
+            on_cpu = Group(note(name=f"{label}#cpu", backend="gloo"), ranks, True)
+        number = note(name=label, backend=backend)
+        self._known[name] = Group(number, ranks, backend == "gloo", on_cpu)
         return self._known[name]
+
+    def miss_call(self, name: str) -> None:
+        """The group has a call that is not counted, so its numbers may differ between ranks."""
+        self._rank.ring.advance()
+        group = self._known.get(name)
+        if group and group.number not in self._miscounted:
+            self._miscounted.add(group.number)
+            self._rank.note("miscounted", group=group.number)
 
     def forget(self) -> None:
         self._known.clear()
@@ -73,7 +89,7 @@ def hook_groups(c10d: Any, current_rank: Callable[..., Rank | None]) -> None:
     for name, around in (
         ("init_process_group", hooks.join),
         ("destroy_process_group", hooks.leave),
-        # Private, but every way to make a group goes through it, and only it is told the name.
+        # Private, but only it is told the name. A group made without it is found at its first call.
         ("_new_process_group_helper", hooks.create),
     ):
         if hasattr(c10d, name):
@@ -167,9 +183,11 @@ class _GroupHooks:
 
         try:
             from .calls import CallHooks
+            from .unseen import hook_unseen
 
             groups = Groups(self._c10d, rank)
             self._hooked = (rank, groups, CallHooks(rank, groups))
+            hook_unseen(rank, groups)
         except Exception as error:
             version = getattr(torch, "__version__", "of this job")
             rank.turn_off(f"it does not understand torch {version} ({error!r})")

@@ -32,6 +32,8 @@ NAMES = {
     "monitored_barrier_": "monitored_barrier",
 }
 
+Proceed = Callable[..., Any]
+
 _native: Any = torch._C
 unbox_group = _native._distributed_c10d.ProcessGroup.unbox
 unbox_work = _native._distributed_c10d.Work.unbox
@@ -65,6 +67,13 @@ def functional_wait() -> Any:
     return torch.ops._c10d_functional.wait_tensor.default
 
 
+def functional_transfers() -> list[Any]:
+    """The sends and receives of compiled code. Only the newest torch has them."""
+    functional = torch.ops._c10d_functional
+    names = ("isend", "irecv", "batch_p2p_ops")
+    return [getattr(functional, name).default for name in names if hasattr(functional, name)]
+
+
 def intercept(operator: Any, around: Callable[..., Any]) -> None:
     """Have `around(proceed, args)` run for each use of the operator on real tensors."""
     redispatch = operator.redispatch
@@ -76,6 +85,19 @@ def intercept(operator: Any, around: Callable[..., Any]) -> None:
         _libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")
     library = _libraries[operator.namespace]
     library.impl(operator, hidden_from_compiler(kernel), "BackendSelect", with_keyset=True)
+
+
+def patch(owner: Any, name: str, around: Callable[[Proceed, Any], Any]) -> None:
+    """Have `around(proceed, args)` run for each call of a method."""
+    original = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return around(lambda *_: original(*args, **kwargs), (*args, *kwargs.values()))
+        return around(original, args)
+
+    method.__name__, method.__doc__ = name, original.__doc__
+    setattr(owner, name, hidden_from_compiler(method))
 
 
 def hidden_from_compiler(function: Any) -> Any:

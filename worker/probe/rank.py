@@ -11,13 +11,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
 from . import layout
 from .files import describe, summarize, write_whole
-from .responder import start_responder
+from .responder import Captures, start_responder
 from .ring import Call, Channel, Ring
 from .sites import Sites
 
@@ -30,6 +30,9 @@ LAUNCH_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
 )
 
+Phase = tuple[str, float]
+"""A name, and the time at which its patience ends, or NaN."""
+
 
 class Rank:
     def __init__(self, folder: str) -> None:
@@ -40,7 +43,8 @@ class Rank:
         self._names: dict[object, int] = {}
         self._threads = threading.local()
         self._sites = Sites(self.note)
-        self._phase = ""
+        self._marked: Phase = ("", math.nan)
+        self._open_phases: dict[object, Phase] = {}
         self._handling: tuple[int, str] | None = None
         self._owned = True
         self.recording = True
@@ -50,7 +54,8 @@ class Rank:
         self._record_endings()
         for stream in (sys.stdout, sys.stderr):
             self._copy_output(stream)
-        start_responder(self._stem)
+        self.captures = Captures()
+        start_responder(self._stem, self.captures)
 
     def disown(self) -> None:
         """In a forked child, which shares the parent's memory map and must not write to it."""
@@ -64,6 +69,21 @@ class Rank:
             with contextlib.suppress(OSError):
                 self.note("off", reason=reason)
                 print(f"stagewatch: warning: the probe is off: {reason}", file=sys.stderr)
+
+    def safely(self, record: Callable[..., Any], *args: Any) -> Any:
+        if not self.recording:
+            return None
+        try:
+            return record(*args)
+        except Exception as error:
+            self.give_up(error)
+            return None
+
+    def give_up(self, error: Exception) -> None:
+        own = type(error).__module__ in ("builtins", "struct")
+        if not own or isinstance(error, TimeoutError):
+            raise error  # From a signal handler of the script, which must get it.
+        self.turn_off(f"it failed to record a call ({error!r})")
 
     def note(self, kind: str, **content: Any) -> int:
         with self._lock:
@@ -109,34 +129,43 @@ class Rank:
             ring.set("step", step)
             ring.set("microbatch", math.nan)
             ring.advance()
-        if phase is not None and phase != self._phase:
-            self._enter(phase, math.nan)
+        if phase is not None and phase != self._marked[0]:
+            self._marked = (phase, math.nan)
+            self._change_phase()
         if microbatch is not None and microbatch != ring.get("microbatch"):
             ring.set("microbatch", microbatch)
             ring.advance()
         if stage is not None:
             ring.set("stage", stage)
         if patience is not None:
-            ring.set("patience_until", time.monotonic() + patience)
+            self._marked = (self._marked[0], time.monotonic() + patience)
+            self._show_phase()
 
     @contextlib.contextmanager
     def within(self, phase: str, patience: float | None) -> Iterator[None]:
-        """A phase that gives way to the outer one again, and never cuts its patience short."""
-        outer, outer_until = self._phase, self.ring.get("patience_until")
-        until = outer_until if patience is None else time.monotonic() + patience
-        self._enter(str(phase), outer_until if outer_until > until else until)
+        """Phases nest, and those of several threads overlap, so they may end in any order."""
+        key, until = object(), math.nan if patience is None else time.monotonic() + patience
+        self._open_phases[key] = (str(phase), until)
+        self._change_phase()
         try:
             yield
         finally:
+            del self._open_phases[key]
             if self._owned:
-                self._enter(outer, outer_until)
+                self._change_phase()
 
-    def _enter(self, phase: str, patience_until: float) -> None:
-        self._phase = phase
+    def _change_phase(self) -> None:
         self.ring.advance()
-        self.ring.set_phase(phase)
-        self.ring.set("patience_until", patience_until)
         self.ring.set("microbatch", math.nan)
+        self._show_phase()
+
+    def _show_phase(self) -> None:
+        """The newest phase's name, and the longest patience of all that are open."""
+        with self._lock:
+            phases = [self._marked, *self._open_phases.copy().values()]
+            ends = [until for _, until in phases if not math.isnan(until)]
+            self.ring.set_phase(phases[-1][0])
+            self.ring.set("patience_until", max(ends, default=math.nan))
 
     def _thread(self) -> int:
         native: int | None = getattr(self._threads, "native", None)

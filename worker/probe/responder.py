@@ -16,15 +16,30 @@ from typing import Any
 from .files import describe, write_whole
 
 
-def start_responder(stem: str) -> None:
+class Captures(set[int]):
+    """The CUDA graphs that are being captured. A query of any event spoils their capture, even
+    from another thread, and Flight Recorder makes such queries when it is read."""
+
+    def __init__(self) -> None:
+        self.none_may_begin = threading.Lock()
+
+    def begin(self, graph: int) -> None:
+        with self.none_may_begin:
+            self.add(graph)
+
+    def end(self, graph: int) -> None:
+        self.discard(graph)
+
+
+def start_responder(stem: str, captures: Captures) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkfifo(f"{stem}.ask", 0o600)
     requests = os.open(f"{stem}.ask", os.O_RDWR)
     # Not a threading.Thread: scripts that join every thread they find would wait for it forever.
-    _thread.start_new_thread(_serve, (stem, requests))
+    _thread.start_new_thread(_serve, (stem, requests, captures))
 
 
-def _serve(stem: str, requests: int) -> None:
+def _serve(stem: str, requests: int, captures: Captures) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with contextlib.suppress(OSError):
         while os.read(requests, 64):
@@ -33,7 +48,7 @@ def _serve(stem: str, requests: int) -> None:
                     f"{stem}.answer",
                     threads=[(t.ident, t.native_id, t.name) for t in threading.enumerate()],
                     handling=_handled_by_main_thread(),
-                    flight_recorder=_flight_recorder(),
+                    flight_recorder=_flight_recorder(captures),
                 )
 
 
@@ -45,10 +60,13 @@ def _handled_by_main_thread() -> dict[str, Any] | None:
     return None if error is None else describe(error)
 
 
-def _flight_recorder() -> list[str]:
+def _flight_recorder(captures: Captures) -> list[str]:
     """Flight Recorder has no public reader. Gloo and NCCL each keep a buffer of their own."""
-    native = sys.modules.get("torch._C._distributed_c10d")
-    dumps = [
-        getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-    ]
-    return [dump().decode(errors="replace") for dump in dumps if dump]
+    native: Any = sys.modules.get("torch._C._distributed_c10d")
+    dumps = []
+    with captures.none_may_begin:
+        for name in () if captures else ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+            # This torch may lack it, and after a fault of the device, its queries raise.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                dumps.append(getattr(native, name)().decode(errors="replace"))
+    return dumps

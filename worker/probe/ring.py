@@ -28,6 +28,9 @@ PROGRESS, CHATTER, CALLS = FIELD["progress"], FIELD["chatter"], FIELD["calls"]
 BLOCKED_SINCE, BLOCKED_SECONDS = FIELD["blocked_since"], FIELD["blocked_seconds"]
 CHATTER_NUMEL = 1024
 KEEPING_TRIES = 16
+TAG_COUNTERS = 4093
+"""Some jobs give every message a new tag, so tags from this one on share as many counters. Both
+ends share them alike. It is a prime, since tags are often made of multiples of round numbers."""
 RECORD_SIZE = RECORD.size
 
 Channel = tuple[int, int, int, int]
@@ -106,6 +109,9 @@ class Ring:
         numel_in, numel_out, dtype = sizes
         header, on_main = self._header, thread == self._main
         clock = PROGRESS if on_main or max(numel_in, numel_out) > CHATTER_NUMEL else CHATTER
+        tag = channel[3]
+        if not 0 <= tag < TAG_COUNTERS:
+            channel = (*channel[:3], TAG_COUNTERS + tag % TAG_COUNTERS)
         with self._lock:
             now, number = monotonic(), self._count
             seq = self._seqs[channel] = self._seqs.get(channel, 0) + 1
@@ -116,7 +122,7 @@ class Ring:
             call = self._slots[slot] = Call(channel, flags, clock, at, seq)
             self._memory[at : at + RECORD_SIZE] = RECORD.pack(
                 BLOCKED, flags, number, now, time_ns(), nan, op, channel[0],
-                seq, peer, channel[3], numel_in, numel_out, dtype, thread, site,
+                seq, peer, tag, numel_in, numel_out, dtype, thread, site,
             )  # fmt: skip
             header[CALLS] = self._count = number + 1
         header[clock] = now

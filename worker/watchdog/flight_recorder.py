@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..probe.layout import BATCHED, Record
+from ..probe.layout import BATCHED, ON_DEVICE, Record
 
 
 class Entry(NamedTuple):
@@ -21,10 +21,11 @@ class Entry(NamedTuple):
 
 class FlightRecorder:
     def __init__(self, dumps: Sequence[str]) -> None:
-        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        self._entries: dict[tuple[str, bool], list[Entry]] = defaultdict(list)
         for dump in dumps:
             for entry in json.loads(dump).get("entries", []):
-                self._entries[entry["process_group"][0]].append(
+                on_device = not entry["profiling_name"].startswith("gloo")
+                self._entries[entry["process_group"][0], on_device].append(
                     Entry(
                         entry["time_created_ns"],
                         # Gloo only retires its entries. NCCL does that a moment after completion.
@@ -36,8 +37,12 @@ class FlightRecorder:
             entries.sort()
 
     def completion(self, group: str, records: Sequence[Record]) -> dict[int, bool]:
-        """Whether each of one group's calls is complete, by its number, where that is known."""
-        entries = self._entries.get(group, [])
+        """Whether each of one group's calls is complete, by its number, where that is known.
+
+        The calls are all the device's, or all gloo's.
+        """
+        on_device = bool(records[0].flags & ON_DEVICE)
+        entries = self._entries.get((group, on_device), [])
         starts = [bisect_left(entries, (record.entered_wall_ns,)) for record in records]
         batch_ends = [index for index, entry in enumerate(entries) if entry.ends_batch]
         known = {}
@@ -48,8 +53,8 @@ class FlightRecorder:
             if record.flags & BATCHED:  # Only the entry of the whole batch is ever updated.
                 at = bisect_left(batch_ends, start)
                 own = [entries[index] for index in batch_ends[at : at + 1]]
-            elif own[-1].ends_batch:
-                own = own[-1:]
+            elif on_device:  # Any further entries are of calls captured into a CUDA graph.
+                own = [next((entry for entry in own if entry.ends_batch), own[0])]
             if own:
                 known[record.number] = all(entry.complete for entry in own)
         return known

@@ -54,6 +54,8 @@ def add_history(
         note["name"]: Group(ranks=note["ranks"], backend=note["backend"], timeout=note["timeout"])
         for note in probed.notes("group")
     }
+    for note in probed.notes("miscounted"):
+        evidence.groups[probed.note(note["group"])["name"]].miscounted = True
     for record in records:  # A group made with no backend named chooses one for each call.
         group = evidence.groups[probed.note(record.group)["name"]]
         if record.flags & ON_DEVICE and group.backend == "undefined":
@@ -68,17 +70,24 @@ def _completion(
     for record in records:
         # Gloo's sends and receives have no entries.
         if record.flags & ON_DEVICE or probed.name(record.op) not in TRANSFERS:
-            by_group[probed.note(record.group)["name"].partition("#")[0]].append(record)
+            name = probed.note(record.group)["name"].partition("#")[0]
+            by_group[name, record.flags & ON_DEVICE].append(record)
     complete = {}
-    for name, calls in by_group.items():
+    for (name, _), calls in by_group.items():
         complete.update(recorder.completion(name, calls))
+        # The ring outlasts the recorder's entries, and nobody is seen to wait for DDP's calls.
+        collectives = [call for call in calls if probed.name(call.op) not in TRANSFERS]
+        newest = max((call.number for call in collectives if complete.get(call.number)), default=0)
+        for call in collectives:
+            if call.number < newest:
+                complete.setdefault(call.number, True)
     return complete
 
 
 def _state(record: Record, complete: bool | None) -> Literal["issued", "blocked", "done"]:
     if record.state == BLOCKED:
         return "blocked"
-    # A queued call with no entry is long past, or was only captured into a CUDA graph.
+    # A queued call with no entry is long past, or its rank did not answer.
     if record.state == DONE or complete or (record.state == QUEUED and complete is None):
         return "done"
     return "issued"
