@@ -9,7 +9,6 @@ import pytest
 
 from stagewatch.redaction import redact_command
 from stagewatch.worker.watchdog import ptrace, stacks
-from stagewatch.worker.watchdog.gpus import find_xids
 from stagewatch.worker.watchdog.node import NodeWatch
 from tests.support.waiting import alive, wait_for
 from tests.watchdog.harness import job_environment, write_script
@@ -192,13 +191,3 @@ def test_secrets_leave_a_command_that_a_shell_runs():
     assert secrets == ["k1", "t2", "b3"]
     assert not any(secret in command for secret in secrets)
     assert "--out=x" in command
-
-
-def test_xid_errors_since_the_launch_are_read_from_the_kernel_log():
-    log = [
-        "4,811,5000000,-;NVRM: Xid (PCI:0000:3b:00): 13, pid=1, Graphics Exception",
-        "6,812,90000000,-;eth0: link up",
-        "4,813,91000000,-;NVRM: Xid (PCI:0000:3B:00): 79, pid=2, GPU has fallen off the bus.",
-        "4,814,92000000,-,caller=T1;NVRM: Xid (PCI:0000:af:00 GPU-I:01): 48, pid=3",
-    ]
-    assert find_xids(log, since=60) == {"3b:00": [79], "af:00": [48]}

@@ -18,7 +18,7 @@ from stagewatch.redaction import MASK, Redactor, is_secret
 
 from .background import in_background
 from .frames import add_sources
-from .gpus import read_gpus
+from .gpus import GpuReader
 from .history import add_history
 from .probed import Probed, whole
 from .processes import descendants, environment_of, secrets_in_command
@@ -65,7 +65,7 @@ class Capturer:
         self._include_locals = include_locals
         self._log_tail = log_tail
         self._turn = threading.Semaphore(2 * (os.cpu_count() or 1))
-        self._started = time.monotonic()
+        self._gpus = GpuReader()
         self._native: dict[int, tuple[float, Future[list[Thread]]]] = {}
 
     def capture(self, stalled: bool) -> NodeEvidence:
@@ -75,7 +75,7 @@ class Capturer:
         processes = {rank: p.process for rank, p in probes.items() if p.alive and p.process}
         processes |= _briefly(self._roster.unprobed, "/proc", node.notes) or {}
         ranks_by_pid = {process.pid: rank for rank, process in processes.items()}
-        gpus = in_background(partial(read_gpus, ranks_by_pid, self._started))
+        gpus = in_background(partial(self._gpus.read, ranks_by_pid))
         answers = _ask([probed for probed in probes.values() if probed.state != "stopped"])
         ranks = [self._start(rank, processes, deadline) for rank in sorted({*probes, *processes})]
         for pending in ranks:

@@ -4,81 +4,106 @@ import contextlib
 import os
 import re
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import pynvml
 
 from stagewatch.diagnosis.evidence import Gpu
 
+from .background import in_background
+
+KERNEL_LOG = "/dev/kmsg"
+LOG_SECONDS = 2.0
 # A record of /dev/kmsg: `4,812,MICROSECONDS,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=...`
-_XID = re.compile(r"\d+,\d+,(\d+),[^;]*;NVRM: Xid \(PCI:\w{4}:(\w\w:\w\w)[^)]*\): (\d+)")
+_XID = re.compile(r";NVRM: Xid \(PCI:(\w{4}:\w\w:\w\w)[^)]*\): (\d+)")
+_LACKING = (
+    pynvml.NVMLError_NotSupported,
+    pynvml.NVMLError_NoPermission,
+    pynvml.NVMLError_FunctionNotFound,
+)
 
 
-def read_gpus(ranks: Mapping[int, int], since: float) -> tuple[list[Gpu], list[str]]:
-    """The GPUs, and notes on what could not be read. `ranks` is by pid; `since` is monotonic."""
-    try:
-        pynvml.nvmlInit()
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return [], []
-    except pynvml.NVMLError as error:
-        return [], [f"The GPU driver does not answer: {error}."]
-    notes = []
-    try:
-        xids = find_xids(_kernel_log(), since)
-    except OSError:
-        xids = {}
-        notes.append("Xid errors are unknown: this user may not read the kernel's log.")
-    try:
-        return [_read_gpu(i, ranks, xids) for i in range(pynvml.nvmlDeviceGetCount())], notes
-    finally:
-        pynvml.nvmlShutdown()
+class GpuReader:
+    """Make it at the launch: a GPU is not to be blamed for the errors of an earlier job."""
 
+    def __init__(self) -> None:
+        self._xids: dict[str, list[int]] = defaultdict(list)
+        self._before = in_background(lambda: _read_gpus({}, {}))
+        self._log: int | None = None
+        with contextlib.suppress(OSError):
+            # The log's own times are of another clock, which drifts away over a long uptime.
+            self._log = os.open(KERNEL_LOG, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, self._log)
+            os.lseek(self._log, 0, os.SEEK_END)
 
-def _read_gpu(index: int, ranks: Mapping[int, int], xids: Mapping[str, list[int]]) -> Gpu:
-    gpu = Gpu(index=index)
-    lacking = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission)
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        gpu.name = pynvml.nvmlDeviceGetName(handle)
-        address = pynvml.nvmlDeviceGetPciInfo(handle)
-        gpu.xid_errors = xids.get(f"{address.bus:02x}:{address.device:02x}", [])
-        with contextlib.suppress(*lacking):
-            users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-            gpu.ranks = sorted(ranks[user.pid] for user in users if user.pid in ranks)
-        with contextlib.suppress(*lacking):
-            gpu.memory_used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
-        with contextlib.suppress(*lacking):
-            gpu.utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-        with contextlib.suppress(*lacking):
-            gpu.uncorrected_ecc_errors = pynvml.nvmlDeviceGetTotalEccErrors(
-                handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-            )
-    except pynvml.NVMLError as error:
-        gpu.error = str(error)
-    return gpu
+    def read(self, ranks: Mapping[int, int]) -> tuple[list[Gpu], list[str]]:
+        """The GPUs, and notes on what could not be read. `ranks` is by pid."""
+        for record in self._new_records():
+            for address, xid in _XID.findall(record):
+                if int(xid) not in self._xids[address.lower()]:
+                    self._xids[address.lower()].append(int(xid))
+        try:
+            gpus = _read_gpus(ranks, self._xids)
+        except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+            return [], []
+        except pynvml.NVMLError as error:
+            return [], [f"The GPU driver does not answer: {error}."]
+        before = [] if self._before.exception() else self._before.result()
+        old = {gpu.index: gpu.uncorrected_ecc_errors or 0 for gpu in before}
+        for gpu in gpus:
+            if gpu.uncorrected_ecc_errors:
+                gpu.uncorrected_ecc_errors -= min(gpu.uncorrected_ecc_errors, old.get(gpu.index, 0))
+        unread = "Xid errors are unknown: this user may not read the kernel's log."
+        return gpus, [unread] * (self._log is None)
 
-
-def find_xids(kernel_log: Iterable[str], since: float) -> dict[str, list[int]]:
-    """The Xid errors since a monotonic time, by PCI bus and device."""
-    found: dict[str, list[int]] = defaultdict(list)
-    for record in kernel_log:
-        match = _XID.match(record)
-        if match and int(match[1]) / 1e6 >= since and int(match[3]) not in found[match[2].lower()]:
-            found[match[2].lower()].append(int(match[3]))
-    return found
-
-
-def _kernel_log() -> Iterator[str]:
-    log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-    deadline = time.monotonic() + 2
-    try:
-        while time.monotonic() < deadline:
+    def _new_records(self) -> Iterator[str]:
+        deadline = time.monotonic() + LOG_SECONDS
+        while self._log is not None and time.monotonic() < deadline:
             try:
-                yield os.read(log, 8192).decode(errors="replace")
+                record = os.read(self._log, 8192)
             except BrokenPipeError:  # The record was overwritten before it was read.
                 continue
             except BlockingIOError:
                 return
+            if not record:
+                return
+            yield record.decode(errors="replace")
+
+
+def _read_gpus(ranks: Mapping[int, int], xids: Mapping[str, list[int]]) -> list[Gpu]:
+    pynvml.nvmlInit()
+    try:
+        gpus = (_read_gpu(index, ranks, xids) for index in range(pynvml.nvmlDeviceGetCount()))
+        return [gpu for gpu in gpus if gpu]
     finally:
-        os.close(log)
+        pynvml.nvmlShutdown()
+
+
+def _read_gpu(index: int, ranks: Mapping[int, int], xids: Mapping[str, list[int]]) -> Gpu | None:
+    """None for another job's GPU, which NVML counts too."""
+    gpu = Gpu(index=index)
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        gpu.name = pynvml.nvmlDeviceGetName(handle)
+        with contextlib.suppress(*_LACKING):
+            # On some machines, the GPUs' addresses differ only in the domain.
+            pci = pynvml.nvmlDeviceGetPciInfo(handle)
+            gpu.xid_errors = list(xids.get(f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}", []))
+        with contextlib.suppress(*_LACKING):
+            users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            gpu.ranks = sorted(ranks[user.pid] for user in users if user.pid in ranks)
+        with contextlib.suppress(*_LACKING):
+            gpu.memory_used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+        with contextlib.suppress(*_LACKING):
+            gpu.utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        with contextlib.suppress(*_LACKING):
+            gpu.uncorrected_ecc_errors = pynvml.nvmlDeviceGetTotalEccErrors(
+                handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+            )
+    except pynvml.NVMLError_NoPermission:
+        return None
+    except pynvml.NVMLError as error:
+        gpu.error = str(error)
+    return gpu

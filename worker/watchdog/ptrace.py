@@ -9,6 +9,14 @@ from pathlib import Path
 
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 FALLBACK = "Stacks will come from faulthandler, with no native frames and none of a stopped rank."
+MENDS = {
+    2: "Run `sudo sysctl kernel.yama.ptrace_scope=1`.",
+    3: "kernel.yama.ptrace_scope is 3, which lasts until a reboot: have the machine boot with 1.",
+}
+CONTAINER_MEND = (
+    "In Docker, add `--cap-add SYS_PTRACE`; in Kubernetes, add SYS_PTRACE to the container's "
+    "securityContext.capabilities."
+)
 # Lets its parent's children trace it, as a rank does, then waits for its input to close.
 _SUBJECT = (
     "import ctypes, os, sys;"
@@ -45,12 +53,7 @@ def ptrace_problem() -> str | None:
             return f"py-spy does not run ({error}). {FALLBACK} Reinstall it with pip."
     if result.returncode == 0:
         return None
-    mend = (
-        "Run `sudo sysctl kernel.yama.ptrace_scope=1`."
-        if yama_scope() > 1
-        else "In Docker, add `--cap-add SYS_PTRACE`; in Kubernetes, add SYS_PTRACE to the "
-        "container's securityContext.capabilities."
-    )
+    mend = MENDS.get(yama_scope(), CONTAINER_MEND)
     reason = result.stderr.strip().partition("\n")[0]
     return (
         f"py-spy cannot read processes here, so ptrace seems denied ({reason}). {FALLBACK} {mend}"
