@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from stagewatch.worker.watchdog.team import rendezvous_job, slurm_job
+from stagewatch.protocol.ranks import RankPulse
+from stagewatch.worker.watchdog.members import rendezvous_job, slurm_job, stand_in
+from stagewatch.worker.watchdog.team import Team
 from tests.support.waiting import free_port
 from tests.watchdog.harness import HANGS, Watch, as_rank, culprits, write_script
 
@@ -73,6 +75,113 @@ def test_a_lost_node_is_named_by_the_one_that_is_left(tmp_path):
         os.kill(first.process.pid, signal.SIGKILL)
         second.wait_until(lambda: second.reports()[-1]["cause"] == "node_lost", "node_lost")
         assert culprits(second.reports()[-1]) == [0]
+
+
+def test_separate_jobs_in_one_step_do_not_end_each_other(tmp_path):
+    script = """
+    if sys.argv[1] == "fails":
+        sys.exit(3)
+    sys.stdin.read()
+    """
+    job = [sys.executable, write_script(tmp_path, PRELUDE + script)]
+    commands, envs = [[*job, "fails"], [*job, "works"]], [{**STEP, **as_rank(0)}] * 2
+    with two_nodes(tmp_path, commands, "--restarts", "1", envs=envs) as (failing, working):
+        assert failing.wait() == 3
+        working.process.stdin.close()
+        assert working.wait() == 0
+    assert (failing.stdout, working.stdout) == ("attempt 1\nattempt 2\n", "attempt 1\n")
+
+
+class Step:
+    """Members of one Slurm step, on a clock of the test's."""
+
+    def __init__(self, folder):
+        self.folder, self.now = folder, 1000.0
+
+    def member(self, host, *ranks):
+        team = Team(self.folder, host, lambda: self.now)
+        team.me.ranks = [RankPulse(rank=rank, state="running") for rank in ranks]
+        return team
+
+    def run(self, seconds, *teams):
+        for _ in range(seconds):
+            self.now += 1
+            for team in teams:
+                team.exchange()
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    for name, value in STEP.items():
+        monkeypatch.setenv(name, value)
+    return Step(tmp_path / "reports")
+
+
+def hosts(members):
+    return [member.host for member in members]
+
+
+def test_the_files_of_an_earlier_job_with_the_same_number_count_for_nothing(step):
+    old = step.member("a", 0)
+    old.me.outcome, old.me.attempt = "hung", 1
+    old.exchange()
+    new = step.member("b", 1)
+    step.run(60, new)
+    assert (new.peers(), new.peer_has_hung(), new.has_met_everyone()) == ([], False, False)
+
+
+def test_a_second_watch_in_a_step_is_not_ended_by_the_verdict_on_the_first(step):
+    ending, early = step.member("b-first", 1), step.member("a", 0)
+    ending.me.outcome = "hung"
+    step.run(3, ending, early)
+    assert not early.peer_has_hung()
+
+    ending.leave()
+    late = step.member("b-second", 1)
+    step.run(3, late, early)
+    assert hosts(early.peers()) == ["b-second"]
+    late.me.outcome = "hung"
+    step.run(1, late, early)
+    assert early.peer_has_hung()
+
+
+def test_a_peer_is_lost_only_by_silence_while_the_folder_works(step, tmp_path):
+    first, second = step.member("a", 0), step.member("b", 1)
+    step.run(3, first, second)
+
+    step.folder.rename(tmp_path / "away")
+    step.folder.touch()
+    step.run(120, first, second)
+    assert first.trouble
+    step.folder.unlink()
+    (tmp_path / "away").rename(step.folder)
+    step.run(5, first)
+    assert (first.trouble, hosts(first.running())) == (None, ["a", "b"])
+
+    step.now += 120  # Both were suspended, or stuck in the file system.
+    step.run(5, first)
+    assert hosts(first.running()) == ["a", "b"]
+    step.run(30, first)
+    assert hosts(first.running()) == ["a"]
+
+
+def test_a_node_that_starts_after_a_restart_joins_the_new_attempt(step):
+    first, late = step.member("a", 0), step.member("b", 1)
+    first.me.attempt = 2
+    step.run(3, first, late)
+    late.catch_up()
+    step.run(1, late, first)
+    assert [hosts(team.running()) for team in (first, late)] == [["a", "b"]] * 2
+
+
+def test_a_node_without_evidence_is_lost_only_if_it_vanished_in_mid_job(step):
+    peer = step.member("b", 1).me
+    slow, lost = stand_in(peer, gone=False), stand_in(peer, gone=True)
+    assert (slow.answered, slow.ranks, len(slow.notes)) == (True, [], 1)
+    assert (lost.answered, [rank.rank for rank in lost.ranks]) == (False, [1])
+    peer.outcome = "succeeded"
+    finished = stand_in(peer, gone=True)
+    assert (finished.answered, finished.ranks[0].process.state) == (True, "exited")
 
 
 def across_torchruns(tmp_path, job):

@@ -12,15 +12,18 @@ from .background import in_background
 from .guard import Guard
 from .host import host_name
 from .launch import Launch
+from .members import Outcome
 from .node import NodeWatch
 from .ptrace import ptrace_problem
 from .report_folder import ReportFolder, say
 from .signals import SignalRelay
-from .team import LOST_SECONDS, Outcome, Team
+from .team import LOST_SECONDS, Team
 
 HUNG = 124
 TICK_SECONDS = 0.5
 FREEZE_SECONDS = 3.0
+FOLDER_SECONDS = 300.0
+"""How long a restart waits for a report folder that is away."""
 FAILED_PEER_SECONDS = 5.0
 """How long ranks get to print their own errors, once another node's part has failed."""
 
@@ -101,7 +104,7 @@ class _Attempts:
             if self._despite_faults(guard.look) and not self._options.report_only:
                 say(f"ending the hung job; its report is in {self._reports.path}")
                 return "hung", HUNG
-            if self._team.peer_has("failed") and self._may_restart():
+            if self._team.peer_has_failed() and self._may_restart():
                 give_up = give_up or time.monotonic() + FAILED_PEER_SECONDS
                 if time.monotonic() > give_up:
                     say("the job has failed on another node; ending it here")
@@ -127,9 +130,14 @@ class _Attempts:
     def _all_will_restart(self) -> bool:
         """Wait until the attempt has ended on every node. A node that succeeded waits too."""
         team, me = self._team, self._team.me
-        latecomers_due = time.monotonic() + LOST_SECONDS
+        in_touch = time.monotonic()
+        latecomers_due = in_touch + LOST_SECONDS
         while not self._relay.ending:
             team.exchange()
+            in_touch = in_touch if team.trouble else time.monotonic()
+            if time.monotonic() > in_touch + FOLDER_SECONDS:
+                say(f"not starting the job again: {team.trouble}")
+                return False
             peers = team.peers()
             if any(peer.attempt > me.attempt for peer in peers):
                 return True
@@ -138,7 +146,7 @@ class _Attempts:
                 if failed:
                     say(f"not starting the job again: the watch on {gone[0].host} is gone")
                 return False
-            complete = team.has_met_everyone() or time.monotonic() > latecomers_due
+            complete = me.whole_job or team.has_met_everyone() or time.monotonic() > latecomers_due
             if complete and all(peer.ended and peer.attempt == me.attempt for peer in peers):
                 return failed
             time.sleep(TICK_SECONDS / 2)

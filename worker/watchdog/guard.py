@@ -7,12 +7,14 @@ import time
 from stagewatch.diagnosis.evidence import Capture
 from stagewatch.diagnosis.symptoms import find_symptoms
 
+from .members import rendezvous_job, stand_in
 from .node import NodeWatch
 from .report_folder import ReportFolder, say
 from .stall import Stall
-from .team import Team, last_known, rendezvous_job
+from .team import Team
 
-ANSWER_SECONDS = 15.0
+ANSWER_MARGIN = 5.0
+"""Evidence is awaited this much longer than it takes to tell a slow node from a lost one."""
 SETTLE_SECONDS = 1.5
 """A job that dies of its own timeout moves a little first, which is no recovery."""
 
@@ -35,16 +37,20 @@ class Guard:
         """Call it about twice a second. True for a confirmed hang."""
         stalled = self._pulse()
         self._warn()
-        if self._team.peer_has("hung"):
+        team = self._team
+        if team.peer_has_hung():
             return True
-        leader = self._team.running()[0]
-        if leader is not self._team.me:
-            if leader.request not in (None, self._answered):
-                self._answered = leader.request
-                self._team.answer(leader.request, self._node.capture())
-            return False
+        team.catch_up()
+        if team.trouble and team.in_attempt():
+            return False  # The other nodes may be working, or have declared their patience.
+        leader = team.running()[0]
+        if leader is not team.me and leader.request not in (None, self._answered):
+            self._answered = leader.request
+            team.answer(leader.request, self._node.capture())
         if stalled is None or stalled < self._stalled_seconds:
             self._moved(settled=stalled is not None)
+            return False
+        if leader is not team.me:
             return False
         self._seen_stalled, self._stalled_seconds = time.monotonic(), stalled
         self._stall = self._stall or Stall(self._reports, self._kill_after)
@@ -64,6 +70,8 @@ class Guard:
     def _pulse(self) -> float | None:
         me = self._team.me
         me.ranks, me.stalled_seconds = self._node.pulse(), self._node.stalled_seconds()
+        if me.ranks:
+            me.whole_job = len(me.ranks) == self._node.roster.world_size
         if not self._team.joined and (probed := next(iter(self._node.roster.ranks.values()), None)):
             job = rendezvous_job(probed.note(0), watching_one_rank="RANK" in os.environ)
             if job:
@@ -77,6 +85,12 @@ class Guard:
             pulses = [pulse for member in (self._team.me, *peers) for pulse in member.ranks]
             own = self._node.roster.ranks.keys()
             notices += [notice for notice in find_symptoms(pulses) if own & notice.data["ranks"]]
+        if (trouble := self._team.trouble) and "folder" not in self._warned:
+            self._warned.add("folder")
+            say(
+                f"warning: the nodes cannot meet in {self._reports.path}: {trouble.strerror}. "
+                "Until they can again, no hang across them is noticed or ended."
+            )
         for notice in notices:
             if notice.data["key"] not in self._warned:
                 self._warned.add(notice.data["key"])
@@ -95,21 +109,22 @@ class Guard:
         team.me.request = request = secrets.token_hex(8)
         team.exchange()
         own = self._node.capture()
-        deadline = time.monotonic() + ANSWER_SECONDS
+        deadline = time.monotonic() + team.lost_after + ANSWER_MARGIN
         answers = {}
         while True:
             stalled, peers = self._pulse(), team.in_attempt()
             for peer in peers:
                 if peer.name not in answers and (evidence := team.evidence_of(peer, request)):
                     answers[peer.name] = evidence
-            awaited = [p for p in peers if p.name not in answers and not team.is_gone(p)]
-            if not awaited or time.monotonic() > deadline:
+            awaited = [m for m in team.running() if m is not team.me and m.name not in answers]
+            moved = stalled is None or stalled < stalled_before
+            if moved or not awaited or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
         team.me.request = None
-        if stalled is None or stalled < stalled_before or team.peer_has("hung"):
+        if moved or team.peer_has_hung() or (team.trouble and peers):
             return None
         if team.joined and not peers:
             own.notes.append(f"No other node's `watch` keeps its reports in {self._reports.path}.")
-        others = [answers.get(peer.name) or last_known(peer) for peer in peers]
+        others = [answers.get(peer.name) or stand_in(peer, team.is_gone(peer)) for peer in peers]
         return Capture(stalled_seconds=stalled, nodes=[own, *others])

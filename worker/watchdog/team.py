@@ -1,95 +1,59 @@
 """The `watch` processes of one job, which meet in the report folder.
 
 Each writes only its own files, in `nodes/JOB/`, so the file system needs no locks. A peer is alive
-while its file keeps changing, so clocks need not agree. The first name among those whose job still
-runs leads: it asks for captures and writes the report.
+while its file keeps changing, so clocks need not agree, and what an earlier job left counts for
+nothing. The first name among those whose job still runs leads: it asks for captures and writes the
+report.
 """
 
 import contextlib
-import hashlib
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from stagewatch.diagnosis.evidence import NodeEvidence, Process, RankEvidence
+from stagewatch.diagnosis.evidence import NodeEvidence
 from stagewatch.protocol.job import Message
-from stagewatch.protocol.ranks import RankPulse
 
+from .members import Answer, Member, slurm_job
 from .report_folder import replace_file
 
 LOST_SECONDS = 30.0
 READS_PER_SECOND = 16
-
-Outcome = Literal["succeeded", "failed", "hung"]
-
-
-class Member(Message):
-    name: str
-    host: str
-    beat: int = 0
-    attempt: int = 1
-    ranks: list[RankPulse] = Field(default_factory=list)
-    stalled_seconds: float | None = None
-    request: str | None = None
-    """Names the capture that the leader wants of everyone."""
-    outcome: Outcome | None = None
-    ended: bool = False
-    """The attempt's processes are gone from this node."""
-    left: bool = False
-
-    def ranks_in(self, *states: str) -> set[int]:
-        return {pulse.rank for pulse in self.ranks if pulse.state in states}
-
-
-class Answer(Message):
-    request: str | None
-    """None for the last word of a node whose part of the job has ended."""
-    evidence: NodeEvidence
+LONGEST_ROUND = 3.0
+"""More time between two looks at the folder was lost here, so the peers may have lost it too."""
 
 
 @dataclass
 class _Sighting:
     member: Member
-    changed: float | None
-    """None for a file that an earlier job with the same address may have left."""
-
-
-def slurm_job(environment: Mapping[str, str]) -> tuple[str, int] | None:
-    """The name and the number of tasks of the step that srun has started several times."""
-    tasks = environment.get("SLURM_STEP_NUM_TASKS", "")
-    if "SLURM_STEP_ID" not in environment or not tasks.isdecimal() or int(tasks) < 2:
-        return None
-    parts = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
-    return "-".join(["slurm", *(environment.get(part, "0") for part in parts)]), int(tasks)
-
-
-def rendezvous_job(launch: Mapping[str, str | None], watching_one_rank: bool) -> str | None:
-    """A name that the nodes of a job share, from a rank's environment. None on a single node."""
-    world_size = launch["WORLD_SIZE"]
-    local_size = launch["LOCAL_WORLD_SIZE"] or launch["LOCAL_SIZE"]
-    if world_size in (None, local_size or ("1" if watching_one_rank else world_size)):
-        return None
-    parts = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
-    return hashlib.sha256(repr([launch[part] for part in parts]).encode()).hexdigest()[:16]
+    changed: float | None = None
+    """By the team's `_listened`. None for a file that has never been seen to change."""
+    ran_in: int | None = None
+    """The last attempt in which its job was seen to run."""
 
 
 class Team:
     """Until it joins a job's folder, a team is this process alone."""
 
-    def __init__(self, reports: Path, host: str) -> None:
+    def __init__(
+        self, reports: Path, host: str, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.me = Member(name=f"{host}-{os.getpid()}", host=host)
+        self.trouble: OSError | None = None
+        """Why the last exchange failed. The peers' silence then says nothing about them."""
+        self._clock = clock
         self._size = 1  # Only Slurm tells how many members there should be.
         self._root = reports / "nodes"
         self._folder: Path | None = None
         self._sightings: dict[str, _Sighting] = {}
         self._strangers: set[str] = set()
         self._read = 0.0
+        self._listened = 0.0
         if step := slurm_job(os.environ):
             self.join(step[0])
             self._size = step[1]
@@ -97,6 +61,14 @@ class Team:
     @property
     def joined(self) -> bool:
         return self._folder is not None
+
+    @property
+    def lost_after(self) -> float:
+        return LOST_SECONDS + 2 * self._reading_interval
+
+    @property
+    def _reading_interval(self) -> float:
+        return len(self._sightings) / READS_PER_SECOND
 
     def join(self, job: str) -> None:
         self._folder = self._root / job
@@ -106,33 +78,57 @@ class Team:
         if self._folder is None:
             return
         self.me.beat += 1
-        self._write("member", self.me)
-        now = time.monotonic()
-        if now - self._read >= len(self._sightings) / READS_PER_SECOND:
-            for path in self._folder.glob("*.member"):
-                self._sight(path, now)
-            self._read = now
+        now = self._clock()
+        try:
+            self._write("member", self.me)
+            if now - self._read >= self._reading_interval:
+                names = os.listdir(self._folder)
+                self._listened += min(now - self._read, self._reading_interval + LONGEST_ROUND)
+                self._read = now
+                for name in names:
+                    if name.endswith(".member") and name != f"{self.me.name}.member":
+                        self._sight(self._folder / name)
+        except OSError as error:
+            self.trouble = error
+        else:
+            self.trouble = None
 
     def has_met_everyone(self) -> bool:
-        return len(self._sightings) + 1 >= self._size
+        return sum(each.changed is not None for each in self._sightings.values()) + 1 >= self._size
 
     def peers(self) -> list[Member]:
-        return [
+        members = [
             sighting.member
             for name, sighting in self._sightings.items()
             if sighting.changed is not None and name not in self._strangers
+            if not (self.me.whole_job or sighting.member.whole_job)
         ]
+        # Where a script runs `watch` twice, the second takes over the ranks of the first.
+        taken = {pulse.rank for m in (self.me, *members) if not m.left for pulse in m.ranks}
+        return [m for m in members if not (m.left and any(p.rank in taken for p in m.ranks))]
 
     def in_attempt(self) -> list[Member]:
         return [peer for peer in self.peers() if peer.attempt == self.me.attempt]
 
-    def peer_has(self, outcome: Outcome) -> bool:
-        return any(peer.outcome == outcome for peer in self.in_attempt())
+    def peer_has_failed(self) -> bool:
+        failed = [peer for peer in self.in_attempt() if peer.outcome == "failed"]
+        return any(self._ran_with(peer) or not peer.left for peer in failed)
+
+    def peer_has_hung(self) -> bool:
+        return any(peer.outcome == "hung" and self._ran_with(peer) for peer in self.in_attempt())
+
+    def _ran_with(self, peer: Member) -> bool:
+        """If not, its outcome may be that of the job before this one."""
+        return self._sightings[peer.name].ran_in == self.me.attempt
+
+    def catch_up(self) -> None:
+        """The others may have started again before they met this member. Its job joins theirs."""
+        attempts = [peer.attempt for peer in self.peers() if not self.is_gone(peer)]
+        self.me.attempt = max([self.me.attempt, *attempts])
 
     def is_gone(self, peer: Member) -> bool:
         changed = self._sightings[peer.name].changed or 0.0
-        allowed = LOST_SECONDS + 2 * len(self._sightings) / READS_PER_SECOND
-        return peer.left or self._read - changed > allowed
+        return peer.left or self._listened - changed > self.lost_after
 
     def running(self) -> list[Member]:
         """The members within reach whose part of this attempt runs, the leader first."""
@@ -147,7 +143,8 @@ class Team:
         return min(vote or 0.0 for vote in votes or [None]) or None
 
     def answer(self, request: str | None, evidence: NodeEvidence) -> None:
-        self._write("answer", Answer(request=request, evidence=evidence))
+        with contextlib.suppress(OSError):  # The leader's report will say that it is missing.
+            self._write("answer", Answer(request=request, evidence=evidence))
 
     def evidence_of(self, peer: Member, request: str) -> NodeEvidence | None:
         assert self._folder
@@ -159,46 +156,27 @@ class Team:
 
     def leave(self) -> None:
         self.me.left = True
-        self._read = 0.0
+        self._read -= self._reading_interval
         self.exchange()
         all_left = all(sighting.member.left for sighting in self._sightings.values())
-        if self._folder and self.has_met_everyone() and all_left:
+        if self._folder and len(self._sightings) + 1 >= self._size and all_left:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _write(self, kind: str, content: Message) -> None:
-        if self._folder:
-            # A folder that is away for a moment must not end the job. Peers notice the silence.
-            with contextlib.suppress(OSError):
-                path = self._folder / f"{self.me.name}.{kind}"
-                replace_file(path, content.model_dump_json(exclude_defaults=True), self._folder)
+        assert self._folder
+        path = self._folder / f"{self.me.name}.{kind}"
+        replace_file(path, content.model_dump_json(exclude_defaults=True), self._folder)
 
-    def _sight(self, path: Path, now: float) -> None:
-        if path.stem == self.me.name:
-            return
+    def _sight(self, path: Path) -> None:
         try:
             member = Member.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
+        except (OSError, ValidationError):  # As over NFS, when it is replaced at that moment.
             return
-        before = self._sightings.get(member.name)
-        if before is None:
-            self._sightings[member.name] = _Sighting(member, now if self._size > 1 else None)
-        elif before.member.beat != member.beat:
-            self._sightings[member.name] = _Sighting(member, now)
+        sighting = self._sightings.setdefault(member.name, _Sighting(member))
+        if member.outcome is None:
+            sighting.ran_in = member.attempt
+        if sighting.member.beat != member.beat:
+            sighting.member, sighting.changed = member, self._listened
             shared = member.ranks_in("running", "waiting") & self.me.ranks_in("running", "waiting")
             if shared and member.attempt == self.me.attempt:
                 self._strangers.add(member.name)  # The same rank twice: another job after all.
-
-
-def last_known(peer: Member) -> NodeEvidence:
-    """What stands for a node that does not answer."""
-    ranks = [
-        RankEvidence(
-            rank=pulse.rank,
-            process=Process(pid=pulse.pid),
-            stage=pulse.stage,
-            step=pulse.step,
-            phase=pulse.phase,
-        )
-        for pulse in peer.ranks
-    ]
-    return NodeEvidence(host=peer.host, answered=False, ranks=ranks)
