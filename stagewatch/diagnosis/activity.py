@@ -15,7 +15,7 @@ from .job import Rank, main_thread, main_threads, newest_threads
 class Activity:
     cause: Cause
     doing: str
-    """Completes `rank 2 is ...`."""
+    """Completes both `rank 2 is ...` and `ranks 0-3 are ...`."""
     line: Frame | None = None
     known: bool = True
     """False when nothing but the line is known."""
@@ -154,7 +154,7 @@ def activity_of(rank: Rank) -> Activity:
     if waits_for_loader(frames):
         return _in_loader(rank, own)
     if rank.nccl_groups and stack.waits_for_device(frames):
-        return Activity("slow_code", "waiting for its GPU to finish a computation", own.line)
+        return Activity("slow_code", "waiting for the GPU to finish a computation", own.line)
     if own.doing == "waiting for a child process":
         return _in_child(rank, own)
     if stack.joins_thread(frames) or own.cause == "data_stall":
@@ -168,11 +168,12 @@ def _in_loader(rank: Rank, own: Activity) -> Activity:
         if is_loader_worker(child) and (stopped or not is_idle_loader_worker(child)):
             worker = _of_process(child)
             doing = "stopped by a signal" if stopped else worker.doing
-            doing = f"waiting for its data loader, whose worker is {doing}"
+            doing = f"waiting for the data loader, whose worker is {doing}"
             return Activity("data_stall", doing, worker.line, child=child)
     if stack.shows(_LOADER_FETCH, rank.main.frames):
-        return Activity("data_stall", f"loading data, where it is {own.doing}", own.line)
-    return Activity("data_stall", "waiting for its data loader", own.line)
+        doing = f"{own.doing} while loading data" if own.known else "loading data"
+        return Activity("data_stall", doing, own.line)
+    return Activity("data_stall", "waiting for the data loader", own.line)
 
 
 def _in_child(rank: Rank, own: Activity) -> Activity:
@@ -192,7 +193,7 @@ def _in_thread(rank: Rank, own: Activity) -> Activity:
     # The kernel's and the native view are of the main thread.
     its = _of_thread(sampled or [worker], Process(cpu_share=process.cpu_share))
     cause = own.cause if own.cause == "data_stall" else its.cause
-    return Activity(cause, f"waiting for one of its threads, which is {its.doing}", its.line)
+    return Activity(cause, f"waiting for another thread, which is {its.doing}", its.line)
 
 
 def _of_process(process: Process) -> Activity:

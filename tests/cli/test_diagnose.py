@@ -29,7 +29,7 @@ def test_a_folder(tmp_path):
 
 @pytest.mark.parametrize("arguments", [[], ["-"], ["--full"], ["--markdown"], ["--html"]])
 def test_standard_input_in_each_form(arguments):
-    assert "Process 102 is waiting for its data loader" in diagnose(
+    assert "Process 102 is waiting for the data loader" in diagnose(
         *arguments, piped="".join(DUMPS)
     )
 

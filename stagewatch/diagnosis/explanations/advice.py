@@ -46,22 +46,22 @@ ADVICE: dict[Cause, str] = {
         "Remove the `breakpoint()` or `input()`. To debug one rank of a job, use "
         "`torch.distributed.breakpoint(rank)`."
     ),
-    "slow_code": f"See why only these ranks are there, and what the line waits for. {_SLOW_WORK}",
+    "slow_code": f"See why the job is held up there, and what the line waits for. {_SLOW_WORK}",
     "rendezvous": (
-        "See what keeps these ranks from reaching `init_process_group`. Check too that every "
+        "See what each late rank does before `init_process_group`. Check too that every "
         "node started, with the same MASTER_ADDR, MASTER_PORT and world size."
     ),
     "rank_frozen": (
-        "Something sent it SIGSTOP: a debugger, a profiler, Ctrl-Z or the scheduler. "
-        "`kill -CONT PID` on its host lets it go on; otherwise restart from the last checkpoint."
+        "SIGSTOP comes from a debugger, a profiler, Ctrl-Z or the scheduler. "
+        "Run `kill -CONT PID` on the frozen rank's host, or restart from the last checkpoint."
     ),
     "rank_exited": (
-        "Read the end of its log, and after a SIGKILL look in `dmesg` for the out-of-memory "
+        "Read the last log lines, and after a SIGKILL look in `dmesg` for the out-of-memory "
         "killer. Then restart from the last checkpoint."
     ),
     "node_lost": (
-        "Check the node's power, network and worker, and restart from the last checkpoint "
-        "without it."
+        "Check the power, network and worker of each such node, and restart from the last "
+        "checkpoint on others."
     ),
     "transport_stall": (
         "The calls agree, so suspect the network or a GPU: look for Xid errors in `dmesg` and for "

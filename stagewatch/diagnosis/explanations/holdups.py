@@ -86,7 +86,7 @@ def by_activity(ranks: Iterable[Rank]) -> Iterator[Finding]:
 
 def _of_unseen(ranks: list[Rank], block: Block) -> Finding:
     if block.kind == "joining":
-        summary = sentence(f"{who(ranks)} never joined the job, and no node reports a process")
+        summary = sentence(f"{who(ranks)} never joined the job, and no node has such a rank")
         culprits = {rank: party(rank, "not seen on any node", None) for rank in ranks}
         return Finding("rendezvous", summary, ADVICE["rendezvous"], culprits, "unsure")
     return Finding(

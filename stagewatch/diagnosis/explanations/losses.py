@@ -13,7 +13,7 @@ from .exceptions import quoted
 
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 _LEFT_EARLY = (
-    "It ended without an error, so look for an early `return`, `break` or `sys.exit`, or for "
+    "There was no error, so look for an early `return`, `break` or `sys.exit`, or for "
     "ranks with different numbers of batches."
 )
 

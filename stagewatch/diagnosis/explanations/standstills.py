@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stagewatch.report.wording import named
+from stagewatch.report.wording import counted, named
 
 from ..evidence import Capture, Gpu
 from ..findings import Finding
@@ -33,7 +33,7 @@ def gpu_faults(capture: Capture) -> Iterator[tuple[Gpu, str]]:
         for gpu in node.gpus:
             errors = [f"Xid {xid}" for xid in dict.fromkeys(gpu.xid_errors)]
             if gpu.uncorrected_ecc_errors:
-                errors.append(f"{gpu.uncorrected_ecc_errors} uncorrected ECC errors")
+                errors.append(counted(gpu.uncorrected_ecc_errors, "uncorrected ECC error"))
             if gpu.error:
                 errors.append(gpu.error)
             if errors:

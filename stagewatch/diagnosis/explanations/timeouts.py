@@ -20,9 +20,9 @@ _MORE_EVIDENCE = (
     f"{UNDER_WATCH}"
 )
 _STAYED_AWAY = (
-    "See what these ranks were doing instead: they skipped the call in a branch, had fewer "
-    "batches, or were stuck in something slow. Their own last log lines, or a `py-spy dump` "
-    "before the timeout, will show which."
+    "See what each absent rank was doing instead: it skipped the call in a branch, had fewer "
+    "batches, or was stuck in something slow. Its own last log lines, or a `py-spy dump` before "
+    "the timeout, will show which."
 )
 
 
