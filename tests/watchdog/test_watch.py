@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -52,6 +53,18 @@ def test_signals_arrive_once_and_an_ending_one_forbids_restarts(tmp_path):
         watch.process.terminate()
         assert watch.wait() == 9
         assert watch.stdout == "ready False False\ngot SIGUSR1\n"
+
+
+def test_a_suspended_watch_makes_up_no_signal(tmp_path):
+    with Watch(tmp_path, python(tmp_path, COUNTS_SIGNALS)) as watch:
+        watch.wait_until(lambda: "ready" in watch.stdout, "the job")
+        for _ in range(4):
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                watch.process.send_signal(number)
+                time.sleep(0.15)  # The length of the suspension, not a wait for anything.
+        watch.process.terminate()
+        assert watch.wait() == 9
+        assert watch.stdout == "ready False False\n"
 
 
 def test_a_terminal_stays_one_and_ctrl_c_arrives_once(tmp_path):

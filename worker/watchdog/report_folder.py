@@ -74,9 +74,11 @@ class ReportFolder:
             _show(render_text(report))
         link = f"{EVIDENCE_FOLDER}/{name}.json"
         scratch = self.path / EVIDENCE_FOLDER
+        evidence = bundle.model_dump_json(exclude_none=True)
+        page = render_html(report, link, bundle=evidence.encode())
         try:
-            replace_file(self.path / link, bundle.model_dump_json(exclude_none=True), scratch)
-            replace_file(path.with_suffix(".html"), render_html(report, link), scratch)
+            replace_file(self.path / link, evidence, scratch)
+            replace_file(path.with_suffix(".html"), page, scratch)
             replace_file(path, report.model_dump_json(indent=2), scratch)
         except OSError as error:
             say(f"warning: the report could not be saved: {error}")

@@ -3,12 +3,17 @@
 import contextlib
 import os
 import signal
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, wait
+from functools import partial
+
+from .background import in_background
 
 ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 RELAYED = ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 SI_KERNEL = 0x80
+WAKE = signal.SIGURG
 
 
 def has_terminal() -> bool:
@@ -17,6 +22,14 @@ def has_terminal() -> bool:
     except OSError:
         return False
     return True
+
+
+def _keep_waking(thread: int, done: Future[int]) -> None:
+    """A signal that lands on another thread is handled only when the main one wakes."""
+    finished = False
+    while not finished:
+        finished = bool(wait([done], 0.1).done)
+        signal.pthread_kill(thread, WAKE)
 
 
 class SignalRelay:
@@ -35,8 +48,13 @@ class SignalRelay:
 
     def relay_until(self, done: Future[int]) -> None:
         """Call it on the main thread. Unlike a handler, a wait learns where a signal came from."""
+        # Not sigtimedwait: when that is interrupted at its deadline, as on a loaded machine or by
+        # a suspension, CPython returns uninitialised memory, which may read as any signal.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {WAKE})
+        in_background(partial(_keep_waking, threading.get_ident(), done))
         while not done.done():
-            if received := signal.sigtimedwait(self._numbers, 0.1):
+            received = signal.sigwaitinfo({*self._numbers, WAKE})
+            if received.si_signo != WAKE:
                 self._relay(received.si_signo, received.si_code == SI_KERNEL)
 
     def _relay(self, number: int, from_kernel: bool) -> None:
