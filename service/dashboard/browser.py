@@ -3,15 +3,20 @@
 import hmac
 from urllib.parse import parse_qsl, urlsplit
 
-from fastapi import HTTPException, Request
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
 
 from stagewatch.protocol.views import Token
 
 from ..context import Service
-from ..errors import Forbidden
+from ..errors import Forbidden, Refusal
 from . import sessions
 
 CSRF_HEADER = "X-CSRF-Token"
+
+
+class TooLarge(Refusal):
+    status = 413
 
 
 def cookie_name(request: Request) -> str:
@@ -59,5 +64,7 @@ async def own_form(request: Request, limit: int) -> dict[str, str]:
     async for part in request.stream():
         body += part
         if len(body) > limit:
-            raise HTTPException(413, f"the form is over its limit of {limit:,} bytes")
-    return dict(parse_qsl(body.decode(errors="replace")))
+            raise TooLarge(f"the form is over its limit of {limit:,} bytes; go back and send less")
+    # Decoding a large form takes seconds, in which heartbeats must still be answered.
+    fields = await run_in_threadpool(parse_qsl, body.decode(errors="replace"), True)
+    return {name: text.replace("\r\n", "\n") for name, text in fields}

@@ -1,6 +1,5 @@
 """The dashboard's pages. Reports are drawn here; the other pages fill themselves from the API."""
 
-import base64
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Annotated, Any
@@ -15,7 +14,7 @@ from stagewatch.diagnosis.parsing.read import read_evidence
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import Token
 from stagewatch.report import outline
-from stagewatch.report.html import render_article, render_html
+from stagewatch.report.html import BUNDLE, enclosed, render_article, render_html
 from stagewatch.report.markdown import render_markdown
 
 from .. import reports
@@ -72,7 +71,7 @@ def runs(request: Request, caller: Reader) -> Response:
 @router.get("/runs/{reference}")
 def run(request: Request, service: TheService, caller: Reader, reference: str) -> Response:
     with service.db.read() as tx:
-        found = lookup.find(tx, reference)
+        found = lookup.view(lookup.find(tx, reference), tx.now)
     return render(request, "run", caller, run=found)
 
 
@@ -114,7 +113,7 @@ def stored_report(
         owner = lookup.find(tx, report.run_id)
     address = f"/v1/reports/{report.id}"
     downloads = {
-        "Evidence bundle": f"{address}/bundle",
+        BUNDLE: f"{address}/bundle",
         "HTML": f"{address}/html",
         "Markdown": f"{address}/markdown",
         "JSON": address,
@@ -125,7 +124,7 @@ def stored_report(
 
 @router.get("/diagnose")
 def diagnose_form(request: Request, caller: Reader) -> Response:
-    return render(request, "diagnose", caller, text="", problem=None)
+    return _paste_form(request, caller)
 
 
 @router.post("/diagnose")
@@ -133,20 +132,26 @@ def pasted_report(
     request: Request, caller: Sender, form: Annotated[dict[str, str], Depends(_pasted)]
 ) -> Response:
     """Nothing is stored, so the downloads are inside the page."""
-    sources = [(name.removeprefix("file:"), text) for name, text in form.items()]
+    text = form.pop("text", "")
+    sources = [(name.removeprefix("file:"), content) for name, content in form.items()]
+    if text.strip() or not sources:
+        sources.append(("the pasted text", text))
     try:
-        report = diagnose(read_evidence(sources))
+        evidence = read_evidence(sources)
+        report = diagnose(evidence)
     except StagewatchError as error:
-        text = form.get("text", "")
-        return render(request, "diagnose", caller, 422, text=text, problem=str(error))
+        return _paste_form(request, caller, text, str(error))
+    bundle = evidence.model_dump_json(exclude_none=True).encode()
     downloads = {
-        "HTML": _inline("text/html", render_html(report)),
-        "Markdown": _inline("text/markdown", render_markdown(report)),
-        "JSON": _inline("application/json", report.model_dump_json(indent=2)),
+        BUNDLE: enclosed("application/json", bundle),
+        "HTML": enclosed("text/html", render_html(report, bundle=bundle).encode()),
+        "Markdown": enclosed("text/markdown", render_markdown(report).encode()),
+        "JSON": enclosed("application/json", report.model_dump_json(indent=2).encode()),
     }
     article, title = render_article(report, downloads), outline.title(report)
     return render(request, "report", caller, run=None, title=title, article=article)
 
 
-def _inline(media_type: str, text: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(text.encode()).decode()}"
+def _paste_form(request: Request, caller: Token, text: str = "", problem: str = "") -> Response:
+    status, limit = 422 if problem else 200, MAX_PASTED_BYTES
+    return render(request, "diagnose", caller, status, text=text, problem=problem, limit=limit)

@@ -8,6 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from stagewatch.protocol.views import Token
 
+from . import assets
 from .browser import csrf_token
 
 CONTENT_POLICY = "; ".join(
@@ -42,6 +43,7 @@ def render(
 ) -> HTMLResponse:
     html = _TEMPLATES.get_template(f"{page}.html").render(
         page=page,
+        asset=assets.address,
         caller=caller,
         may_change=caller is not None and caller.role in ("admin", "user"),
         csrf=csrf_token(request),

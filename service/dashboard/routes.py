@@ -1,28 +1,24 @@
 """Joins the dashboard to the service's application."""
 
-from pathlib import Path
+from fastapi import APIRouter, FastAPI, Response
 
-from fastapi import FastAPI, Response
-from fastapi.staticfiles import StaticFiles
-from starlette.types import Scope
+from ..errors import NotFound
+from . import browser, drafts, login, pages
+from .assets import assets
 
-from stagewatch.report.html import ASSETS
-
-from . import browser, login, pages
+files = APIRouter(include_in_schema=False)
 
 
-class CheckedFiles(StaticFiles):
-    """Browsers ask before they reuse a file, so an upgrade never mixes old and new modules."""
-
-    async def get_response(self, path: str, scope: Scope) -> Response:
-        response = await super().get_response(path, scope)
-        response.headers["Cache-Control"] = "no-cache"
-        return response
+@files.get("/static/{name}")
+async def static_file(name: str, v: str = "") -> Response:
+    if not (asset := assets().get(name)):
+        raise NotFound(f"the dashboard has no file {name!r}")
+    # During an upgrade, a page of one version may ask a server of another.
+    keep = "max-age=31536000, immutable" if v == asset.version else "no-store"
+    return Response(asset.text, media_type=asset.media_type, headers={"Cache-Control": keep})
 
 
 def mount(app: FastAPI) -> None:
     app.state.browser_login = browser.api_caller
-    for router in (login.links, login.router, pages.router):
+    for router in (files, pages.router, drafts.router, login.links, login.router):
         app.include_router(router)
-    app.mount("/static/report", CheckedFiles(directory=ASSETS))
-    app.mount("/static", CheckedFiles(directory=Path(__file__).with_name("static")))

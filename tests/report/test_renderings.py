@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from stagewatch.report.html import render_html
+from stagewatch.report.html import MAX_ENCLOSED_BYTES, render_html
 from stagewatch.report.markdown import render_markdown
 from stagewatch.report.model import Cause, Party
 from stagewatch.report.outline import TITLES
@@ -114,3 +114,15 @@ def test_the_html_file_needs_nothing_else():
     assert addresses == {"data:,", "evidence/1.json"}
     (picture,) = (attributes for tag, attributes in page.tags if tag == "svg")
     assert "ranks 0, 1, 3 waiting for rank 2" in picture["aria-label"]
+
+
+def test_the_html_file_encloses_its_bundle_unless_that_is_too_large():
+    def links(page):
+        return [attributes["href"] for tag, attributes in page.tags if tag == "a"]
+
+    report, large = samples.mismatch(), bytes(MAX_ENCLOSED_BYTES + 1)
+    page = Page(render_html(report, "1.json", bundle=b"{}", origin="<b>run</b>"))
+    assert links(page) == ["data:application/json;base64,e30="]
+    assert "<b>run</b>" in page.text
+    assert links(Page(render_html(report, "1.json", bundle=large))) == ["1.json"]
+    assert "too large to enclose" in Page(render_html(report, bundle=large)).text

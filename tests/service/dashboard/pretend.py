@@ -62,8 +62,8 @@ class PretendRun:
         self.pulse()
         self.deliver(type="started", step=after, total_steps=self._total)
 
-    def pulse(self, states=None, waiting=lambda rank: 0.3, stalled=None):
-        """Report the ranks, which are running unless `states` says otherwise."""
+    def pulse(self, states=None, waiting=lambda rank: 0.3, stalled=None, idle=None):
+        """Report the ranks, which run and make progress unless `states` and `idle` say not."""
         ranks = [
             {
                 "rank": rank,
@@ -72,7 +72,7 @@ class PretendRun:
                 "phase": "forward",
                 "state": (states or {}).get(rank, "running"),
                 "waiting_share": waiting(rank),
-                "seconds_since_progress": stalled or 0,
+                "seconds_since_progress": (idle or {}).get(rank, stalled or 0),
             }
             for rank in range(self.ranks)
         ]

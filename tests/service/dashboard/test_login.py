@@ -155,3 +155,20 @@ def test_the_form_diagnoses_a_dump_and_keeps_what_it_cannot_read(cluster, http):
     refused = http.post("/diagnose", data={"text": "</textarea>it hangs"})
     assert refused.status_code == 422
     assert "&lt;/textarea&gt;it hangs</textarea>" in refused.text
+    assert "in the pasted text: it is empty" in http.post("/diagnose", data={"text": ""}).text
+
+
+def test_a_fenced_bundle_is_read_with_a_browsers_line_ends(cluster, http):
+    report = PretendRun(cluster.client, trainer_spec("quoted")).freeze(2)
+    log_in(http, cluster.token)
+    bundle = http.get(f"/v1/reports/{report.id}/bundle").text
+    page = http.post("/diagnose", data={"text": f"```json\r\n{bundle}\r\n```\r\n"})
+    assert "Culprit: rank 2" in page.text
+    assert "cut short" not in page.text
+
+
+def test_a_pages_files_are_kept_only_under_their_own_version(http):
+    (address,) = re.findall(r'"(/static/style.css[^"]+)"', http.get("/login").text)
+    assert "immutable" in http.get(address).headers["cache-control"]
+    assert http.get("/static/style.css?v=older").headers["cache-control"] == "no-store"
+    assert http.get("/static/absent.js").status_code == 404

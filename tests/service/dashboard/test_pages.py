@@ -167,6 +167,29 @@ def test_one_frozen_rank_stands_out_among_4096(cluster, page):
     expect(page.locator("#rank-facts")).to_contain_text("Stage23")
 
 
+def test_warnings_and_lasting_waits_show_but_brief_waits_do_not(cluster, page):
+    run = PretendRun(cluster.client, trainer_spec("uneven"))
+    run.deliver(type="notice", kind="straggler", message="Rank 3 is slow.")
+    run.pulse({0: "waiting", 1: "waiting"}, idle={1: 60})
+    page.goto(run.path)
+    expect(page.locator("#rank-counts .badge")).to_contain_text(["3 running", "1 waiting"])
+    expect(page.locator("#warning")).to_contain_text("Rank 3 is slow.")
+
+
+def test_an_answer_that_never_comes_is_given_up(cluster, page):
+    run = PretendRun(cluster.client, trainer_spec("cut-off"))
+    # The browser's own timer cannot be wound on, so the test holds the signals.
+    page.add_init_script(
+        """window.limits = [];
+        AbortSignal.timeout = () => limits[limits.push(new AbortController()) - 1].signal;"""
+    )
+    page.route(f"**/v1/runs/{run.id}", lambda route: None)
+    with page.expect_request(f"**/v1/runs/{run.id}"):
+        page.goto(run.path)
+    page.evaluate("limits.forEach((limit) => limit.abort())")
+    expect(page.locator("#connection")).to_contain_text("does not answer")
+
+
 def test_markup_from_a_job_does_nothing(cluster, page):
     run = PretendRun(cluster.client, trainer_spec(MARKUP), host=MARKUP)
     run.train(range(1, 10), {MARKUP: math.sqrt})
@@ -209,7 +232,7 @@ def test_the_page_outlives_a_server_restart(cluster, page, errors):
     forgive(errors, "net::ERR_")
 
 
-def test_errors_stand_beside_their_lines_and_a_config_gives_the_same_run(cluster, page, errors):
+def test_errors_stand_beside_their_lines_and_a_config_gives_the_same_run(cluster, page):
     page.goto("/new")
     expect(page.locator("#verdict")).to_contain_text("valid")
     editor = page.get_by_label("Spec")
@@ -218,7 +241,6 @@ def test_errors_stand_beside_their_lines_and_a_config_gives_the_same_run(cluster
     expect(page.locator(".faulty")).to_have_text(["6", "7"])
     error = page.locator(".error", has_text="did you mean tokenizer?")
     assert abs(error.bounding_box()["y"] - page.locator(".faulty").first.bounding_box()["y"]) < 12
-    forgive(errors, "422")
 
     editor.fill(example.replace("/data/corpus.txt", '"/data/1e3: #1"'))
     page.get_by_role("button", name="Store as config").click()
@@ -233,6 +255,27 @@ def test_errors_stand_beside_their_lines_and_a_config_gives_the_same_run(cluster
     page.get_by_role("button", name="Submit run").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("tiny")
     assert cluster.client.run("tiny").spec == cluster.client.submit_config("tiny").spec
+
+
+def store_config(cluster, name, steps):
+    spec = trainer_spec(name, steps=steps)
+    cluster.client.request("POST", f"/v1/configs/{name}/versions", spec)
+
+
+def test_the_editor_shows_the_newest_version_of_the_config_chosen_last(cluster, page):
+    store_config(cluster, "slow", 111)
+    store_config(cluster, "wanted", 222)
+    held = []
+    page.route("**/v1/configs/slow", lambda route: held.append(route))
+    page.goto("/new")
+    page.get_by_label("Start from").select_option("slow")
+    wait_for(lambda: page.title() and held, "the request for the first choice")
+    page.get_by_label("Start from").select_option("wanted")
+    held[0].continue_()
+    expect(page.get_by_label("Spec")).to_have_value(re.compile("steps: 222"))
+    store_config(cluster, "wanted", 333)
+    page.reload()
+    expect(page.get_by_label("Spec")).to_have_value(re.compile("steps: 333"))
 
 
 def test_curricula_are_stored_plotted_and_deleted(page):
@@ -280,6 +323,24 @@ def test_chosen_files_give_a_report_that_opens_on_its_own(page, tmp_path):
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator(".verdict").inner_text() == verdict
     expect(page.locator(".verdict")).to_have_css("border-top-width", "3px")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Evidence bundle").click()
+    assert download.value.suggested_filename == "stagewatch-evidence.json"
+    page.goto("/diagnose")
+    page.get_by_label("Or files").set_input_files(download.value.path())
+    page.get_by_role("button", name="Diagnose").click()
+    assert page.locator(".verdict").inner_text() == verdict
+
+
+def test_files_past_the_limit_are_refused_and_the_pasted_text_stays(page, tmp_path):
+    with (tmp_path / "huge.log").open("wb") as huge:
+        huge.truncate(65 * 2**20)
+    page.goto("/diagnose")
+    page.get_by_label("Dumps or logs").fill("typed")
+    page.get_by_label("Or files").set_input_files(huge.name)
+    page.get_by_role("button", name="Diagnose").click()
+    expect(page.locator("#toast")).to_contain_text("65 MiB to send, and the limit is 64 MiB")
+    expect(page.get_by_label("Dumps or logs")).to_have_value("typed")
 
 
 def test_no_page_is_wider_than_a_phone_and_the_theme_lasts(cluster, page):
@@ -289,7 +350,8 @@ def test_no_page_is_wider_than_a_phone_and_the_theme_lasts(cluster, page):
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto("/")
     page.get_by_role("button", name="light and dark").click()
-    for address in ("/", run.path, f"/reports/{report.id}", "/new", "/workers", "/diagnose"):
+    tabs = (run.path, f"{run.path}?tab=events")
+    for address in ("/", *tabs, f"/reports/{report.id}", "/new", "/workers", "/diagnose"):
         page.goto(address)
         expect(page.locator(".loading:visible")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, address

@@ -57,6 +57,8 @@ export class Board {
   #panel(name) {
     if (!this.#panels.has(name)) {
       const panel = new Panel(name, (range) => this.#zoom(range));
+      // The first is fetched at once, because the watcher speaks only after the next frame.
+      if (!this.#panels.size) this.#inSight.add(panel);
       this.#panels.set(name, panel);
       this.#watcher.observe(panel.element);
     }
@@ -83,7 +85,7 @@ export class Board {
     const zoom = from !== null && to > from ? [from, to] : null;
     $("#reset-zoom").hidden = !zoom;
     for (const panel of [...this.#inSight]) {
-      if (await panel.load(this.#runs, { axis: $("#axis").value || "step", zoom })) this.#draw([panel]);
+      if (await panel.load(this.#runs, { axis: $("#axis").value, zoom })) this.#draw([panel]);
     }
   }
 

@@ -1,6 +1,6 @@
 // Axes: from values to pixels and back, and where the ticks go.
 
-import { duration } from "../lib/format.js";
+import { duration, numberFormat } from "../lib/format.js";
 
 const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
 const DAY = 86400;
@@ -53,15 +53,15 @@ function logTicks(low, high, most) {
   return labelled(values.filter((_, i) => i % stride === 0));
 }
 
-const plain = new Intl.NumberFormat("en", { maximumSignificantDigits: 12 });
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 12 });
+const plain = numberFormat({ maximumSignificantDigits: 12 });
+const compact = numberFormat({ notation: "compact", maximumSignificantDigits: 12 });
 
 /** Exact, so that the ticks of a deep zoom differ, and all in the notation that is shortest. */
 function labelled(values) {
   const sizes = values.map(Math.abs).filter(Boolean);
-  let format = plain.format;
-  if (sizes.some((size) => size >= 1e4) && (sizes[0] >= 1e7 || values.every((v) => compact.format(v).length <= 6))) {
-    format = compact.format;
+  let format = plain;
+  if (sizes.some((size) => size >= 1e4) && (sizes[0] >= 1e7 || values.every((v) => compact(v).length <= 6))) {
+    format = compact;
   }
   if (sizes.some((size) => size >= 1e15 || size < 1e-3)) {
     format = (value) => (value ? Number(value.toPrecision(12)).toExponential() : "0");

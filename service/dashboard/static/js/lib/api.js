@@ -8,6 +8,8 @@ export const mayChange = role === "admin" || role === "user";
 export const isAdmin = role === "admin";
 export const mayControl = (owner) => isAdmin || (mayChange && owner === name);
 
+const PATIENCE = 30_000;
+
 /** A failed call. `status` is 0 when the server could not be reached. */
 export class Problem extends Error {
   constructor({ status, detail, errors }) {
@@ -31,7 +33,8 @@ export function query(parameters) {
 }
 
 export function get(address, parameters = {}) {
-  return call(address + query(parameters), {});
+  // Without a limit, one answer that never comes would leave the page looking current for ever.
+  return call(address + query(parameters), { cache: "no-store", signal: AbortSignal.timeout(PATIENCE) });
 }
 
 /** The items of every page of a list. */

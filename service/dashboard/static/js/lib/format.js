@@ -4,10 +4,16 @@ import { secondsSince } from "./clock.js";
 
 export const NONE = "–";
 
-const whole = new Intl.NumberFormat("en");
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+/** Made at its first use: the first takes long, and a page's requests can be on their way by then. */
+export function numberFormat(options) {
+  let made;
+  return (value) => (made ??= new Intl.NumberFormat("en", options)).format(value);
+}
 
-export const count = (value) => (value == null ? NONE : whole.format(value));
+const whole = numberFormat();
+const compact = numberFormat({ notation: "compact", maximumSignificantDigits: 3 });
+
+export const count = (value) => (value == null ? NONE : whole(value));
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => (share == null ? NONE : `${Math.round(share * 100)}%`);
 
@@ -19,8 +25,8 @@ export function number(given, digits = 4) {
   if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
   const rounded = Number(value.toPrecision(digits));
   if (size >= 1e15 || (size > 0 && size < 1e-3)) return rounded.toExponential();
-  if (size >= 1e5 && digits < 6) return compact.format(value);
-  return size >= 1000 ? whole.format(Math.round(value)) : String(rounded);
+  if (size >= 1e5 && digits < 6) return compact(value);
+  return size >= 1000 ? whole(Math.round(value)) : String(rounded);
 }
 
 /** The unit that suits this many bytes, as [size, name]. */
@@ -56,7 +62,8 @@ export function ago(time) {
   return seconds < 5 ? "just now" : `${duration(seconds).split(" ", 2).join(" ")} ago`;
 }
 
-const dayAndTime = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "medium" });
-
 /** Local time, as `2026-03-01 14:05:09`. */
-export const moment = (time) => dayAndTime.format(new Date(time));
+export function moment(time) {
+  const date = new Date(time);
+  return new Date(date - date.getTimezoneOffset() * 60_000).toISOString().slice(0, 19).replace("T", " ");
+}

@@ -1,7 +1,7 @@
 // Small parts that several pages use.
 
 import { h } from "./dom.js";
-import { ago, moment } from "./format.js";
+import { ago, moment, number } from "./format.js";
 
 // Each state has a shape and a word as well as a colour.
 const STATES = {
@@ -33,6 +33,9 @@ export function badge(state, label = state) {
   const [tone, shape] = STATES[state] ?? STATES.info;
   return h(`span.badge.${tone}`, null, h("span.shape", { "aria-hidden": "true" }, shape), h("span", null, label));
 }
+
+/** A metric's value, which stands out when it is NaN or infinite. */
+export const reading = (value) => (Number.isFinite(Number(value ?? 0)) ? number(value) : h("span.alarm", null, number(value)));
 
 export const since = (time) => h("time", { datetime: time, title: time && moment(time) }, ago(time));
 

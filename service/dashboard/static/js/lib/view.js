@@ -31,6 +31,7 @@ export function bind(control, onChange, fallback = "") {
   const read = () => {
     if (isSwitch) control.checked = view.get(control.name) === "1";
     else control.value = view.get(control.name) ?? fallback;
+    if (control.selectedIndex === -1) control.value = fallback;
   };
   read();
   addEventListener("popstate", read);

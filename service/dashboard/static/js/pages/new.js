@@ -15,38 +15,40 @@ const example = $("#spec").defaultValue;
 let configs = [];
 let checked = null;
 let loaded = null;
+let source = example;
 let submission = null;
 
 const check = live(async () => {
   const { text } = editor;
   if (text === checked) return;
-  const plan = await unlessInvalid(send("POST", "/v1/plan", request(text)));
+  const { plan, errors } = (await unlessInvalid(send("POST", "/new/check", { spec: request(text) }))) ?? {};
   checked = text;
-  if (!plan) return;
-  showErrors([]);
-  showPlan(plan);
+  if (errors) showErrors(errors);
+  if (plan) showPlan(plan);
 });
 const checkSoon = debounce(check);
 
 const editor = new Editor(() => {
   submission = null;
-  sessionStorage.setItem(draftKey(), editor.text);
+  keepDraft();
   checkSoon();
 });
 
 // Someone may have typed before this module was loaded.
-if (editor.text !== example) sessionStorage.setItem(draftKey(), editor.text);
+if (editor.text !== example) keepDraft();
 
 const loadSource = live(async () => {
-  if (loaded === draftKey()) return;
-  configs = await getAll("/v1/configs");
+  const key = draftKey();
+  if (loaded === key) return;
+  const [stored, fetched] = await Promise.all([getAll("/v1/configs"), sourceText()]);
+  if (key !== draftKey()) return; // Another was chosen meanwhile, and is loaded next.
+  [configs, source] = [stored, fetched];
   const option = ({ name, version }) => h("option", { value: name }, `${name} (version ${version})`);
   show($("#config"), h("option", { value: "" }, view.get("clone") ? "The cloned run" : "An example"), configs.map(option));
   $("#config").value = view.get("config") ?? "";
-  const source = await sourceText();
-  const text = sessionStorage.getItem(draftKey()) ?? source;
+  const text = sessionStorage.getItem(key) ?? source;
   if (text !== editor.text) editor.text = text;
-  loaded = draftKey();
+  loaded = key;
 });
 
 $("#config").onchange = ({ target }) => {
@@ -61,6 +63,7 @@ $("#new-run").onsubmit = acting(async () => {
   const run = await unlessInvalid(send("POST", "/v1/runs", request(editor.text), { "Idempotency-Key": submission }));
   if (!run) return toast("The spec has errors. Mend the marked lines, then submit it.", "danger");
   submission = null;
+  if (location.search) sessionStorage.removeItem(draftKey());
   location.assign(path`/runs/${run.id}`);
 });
 
@@ -72,7 +75,7 @@ $("#save").onclick = acting(async () => {
   const stored = await send("POST", path`/v1/configs/${answer.name.trim()}/versions`, editor.text);
   toast(`Stored ${stored.name}, version ${stored.version}.`);
   view.set({ config: stored.name, clone: null });
-  sessionStorage.setItem(draftKey(), editor.text);
+  keepDraft();
   loaded = null;
   loadSource();
 });
@@ -80,6 +83,12 @@ $("#save").onclick = acting(async () => {
 /** A draft outlasts a reload, and a log-in that has expired. */
 function draftKey() {
   return `draft${location.search}`;
+}
+
+/** A text that nobody has edited is no draft: it would hide its config's next version. */
+function keepDraft() {
+  if (editor.text === source) sessionStorage.removeItem(draftKey());
+  else sessionStorage.setItem(draftKey(), editor.text);
 }
 
 async function sourceText() {

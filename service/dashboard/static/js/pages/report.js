@@ -1,4 +1,4 @@
-// A suspected hang is soon confirmed or recovers. The page is drawn on the server, so it reloads.
+// A hang may yet be confirmed, or recover. The page is drawn on the server, so it reloads.
 
 import { get, path } from "../lib/api.js";
 import { $ } from "../lib/dom.js";

@@ -9,14 +9,18 @@ import { bind, view } from "../lib/view.js";
 import { toYaml } from "../lib/yaml.js";
 import { controls } from "../run/controls.js";
 import { Events } from "../run/events.js";
-import { showHeader, showNotice } from "../run/header.js";
+import { showHeader, showNotice, showWarnings } from "../run/header.js";
 import { showAttempts, showCheckpoints, showEvents, showGoodput, showReports } from "../run/history.js";
 import { LogView } from "../run/log-view.js";
 import { RankDrawer } from "../run/rank-drawer.js";
 import { asKnownNow, RankGrid } from "../run/rank-grid.js";
 import { currentTab, setUpTabs } from "../run/tabs.js";
 
-const id = $("#run").dataset.id;
+let run = JSON.parse($("#run").dataset.run);
+let blamed = {};
+let awaitedDump = null;
+
+const { id } = run;
 const board = new Board();
 const events = new Events(id);
 const log = new LogView(id);
@@ -26,14 +30,10 @@ const grid = new RankGrid((rank) => {
   refreshTab();
 });
 
-let run = null;
-let culprits = new Set();
-let awaitedDump = null;
-
 const TABS = {
   async overview() {
-    const ranks = (await getAll(path`/v1/runs/${id}/ranks`)).map(asKnownNow);
-    grid.show(ranks, run.state === "stalled" ? culprits : new Set());
+    const ranks = (await getAll(path`/v1/runs/${id}/ranks`)).map((rank) => asKnownNow(rank, run));
+    grid.show(ranks, await culprits());
     await drawer.show(ranks, events.reports[0], mayDump() ? dump : null);
   },
   logs: () => log.update({ rank: view.number("rank"), search: view.get("search") }),
@@ -48,35 +48,46 @@ const TABS = {
 };
 
 const refreshRun = live(async () => {
-  const isFirst = run === null;
   run = await get(path`/v1/runs/${id}`);
-  showHeader(run);
-  show($("#controls"), controls(run, { onChange: refreshRun, dump: mayDump() ? dump : null }));
-  board.setRuns([run]);
-  if (isFirst) refreshTab();
-  if (await events.update()) await takeInEvents();
+  showRun();
+  if (await events.update()) takeInEvents();
   showNotice(run, events.lastHang);
+  showWarnings(run.finished_at ? [] : events.warnings(run.attempt));
 });
-const refreshTab = live(() => run && TABS[currentTab()]());
+const refreshTab = live(() => TABS[currentTab()]());
 
 $("#log").append(log.element);
 bind($("#log-search"), debounce(refreshTab));
 bind($("#log-rank"), debounce(refreshTab));
 setUpTabs(refreshTab);
+showRun();
 
-async function takeInEvents() {
+function showRun() {
+  board.setRuns([run]);
+  showHeader(run);
+  show($("#controls"), controls(run, { onChange: refreshRun, dump: mayDump() ? dump : null }));
+}
+
+function takeInEvents() {
   board.setMarks(events.marks);
   show($("#report-count"), events.reports.length || null);
   if (events.reports.some((event) => event.data.report_id === awaitedDump)) {
     toast(["The stacks are captured. ", h("a", { href: path`/reports/${awaitedDump}` }, "Open the dump")]);
     awaitedDump = null;
   }
-  if (events.lastHang && !run.finished_at) {
-    const report = await get(path`/v1/reports/${events.lastHang.data.report_id}`);
-    const isPresent = report.attempt === run.attempt && report.status !== "recovered";
-    culprits = new Set(isPresent ? report.culprits.map((party) => party.rank) : []);
+  if (currentTab() !== "overview" || events.reports.length) refreshTab();
+}
+
+/** A later capture may blame another rank, which changes the run's reason and makes no event. */
+async function culprits() {
+  const hang = events.lastHang;
+  if (run.state !== "stalled" || hang?.attempt !== run.attempt || hang.kind === "hang_recovered") return new Set();
+  const key = `${hang.id} ${run.reason}`;
+  if (blamed.key !== key) {
+    const report = await get(path`/v1/reports/${hang.data.report_id}`);
+    blamed = { key, ranks: new Set(report.culprits.map((party) => party.rank)) };
   }
-  refreshTab();
+  return blamed.ranks;
 }
 
 function mayDump() {

@@ -4,7 +4,7 @@ import { get, mayChange, path, query } from "../lib/api.js";
 import { $, h, show } from "../lib/dom.js";
 import { count, duration, number, NONE } from "../lib/format.js";
 import { debounce, live } from "../lib/live.js";
-import { badge, empty, prose, since, table, unseen } from "../lib/parts.js";
+import { badge, empty, prose, reading, since, table, unseen } from "../lib/parts.js";
 import { bind, view } from "../lib/view.js";
 import { progress } from "../run/progress.js";
 
@@ -19,7 +19,7 @@ const COLUMNS = [
   ["State", (run) => badge(run.state)],
   ["Progress", progress, "wide"],
   ["Time left", (run) => (run.state === "running" ? duration(run.seconds_left) : NONE), "number wide"],
-  ["Loss", (run) => number(run.latest.loss), "number"],
+  ["Loss", (run) => reading(run.latest.loss), "number"],
   ["Tokens/s", (run) => number(run.latest.tokens_per_second), "number wide"],
   ["Ranks", (run) => count(run.ranks), "number wide"],
   ["Owner", (run) => run.owner, "wide muted"],
@@ -76,6 +76,7 @@ function name(run) {
     h("a.name", { href: path`/runs/${run.id}` }, run.name),
     run.attempt > 1 && h("span.muted.aside", null, `attempt ${run.attempt}`),
     NEEDS_A_REASON.has(run.state) && run.reason && h("div.reason", { title: run.reason }, prose(run.reason)),
+    h("div.narrow-only.muted", null, progress(run)),
   ];
 }
 

@@ -47,7 +47,7 @@ function capacity(workers) {
 function slots({ slots: total, free_slots: free, state, runs }) {
   const used = state === "offline" && !runs.length ? 0 : total - free;
   const squares = Array.from({ length: total > MOST_SLOTS_DRAWN ? 0 : total }, (_, index) => h(index < used ? "i.used" : "i"));
-  return h("div.slots", null, h("span.wide", null, squares), `${used} of ${total}`);
+  return h("div.slots", null, h("span.wide", null, squares), `${count(used)} of ${count(total)}`);
 }
 
 function action(worker) {

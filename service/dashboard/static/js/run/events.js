@@ -22,6 +22,11 @@ export class Events {
     return this.all.findLast((event) => event.kind.startsWith("hang_"));
   }
 
+  /** Of one attempt, without hangs and changes of state, which have a `cause` and their own notice. */
+  warnings(attempt) {
+    return this.all.filter((event) => event.attempt === attempt && event.level !== "info" && !event.data.cause);
+  }
+
   /** The newest event of each report, newest first. */
   get reports() {
     const own = this.all.filter((event) => event.kind.startsWith("hang_") || event.kind === "dump");

@@ -3,10 +3,13 @@
 import { path } from "../lib/api.js";
 import { $, h, show } from "../lib/dom.js";
 import { count, counted, duration, NONE, number, percent } from "../lib/format.js";
-import { badge, prose, since } from "../lib/parts.js";
+import { badge, prose, reading, since } from "../lib/parts.js";
+import { view } from "../lib/view.js";
 import { goodputShare, progress } from "./progress.js";
 
 const REASON_TONES = { stalled: "danger", failed: "danger", queued: "neutral", paused: "neutral", stopping: "warning" };
+
+const notice = (tone, ...content) => h(`div.notice.${tone}`, null, content);
 
 export function showHeader(run) {
   document.title = `${run.name} (${run.state}) · Stagewatch`;
@@ -28,7 +31,7 @@ function figures(run) {
   return [
     ["Step", run.total_steps ? progress(run) : count(run.step)],
     took ? ["Took", duration(took)] : ["Time left", run.state === "running" ? duration(run.seconds_left) : NONE],
-    ["Loss", number(run.latest.loss)],
+    ["Loss", reading(run.latest.loss)],
     ["Tokens/s", number(run.latest.tokens_per_second)],
     ["Tokens", number(run.latest.tokens)],
     ["Goodput", percent(goodputShare(run))],
@@ -39,11 +42,9 @@ function figures(run) {
 export function showNotice(run, hang) {
   const tone = REASON_TONES[run.state];
   const link = (classes) => h(`a.${classes}`, { href: path`/reports/${hang.data.report_id}` }, "Open the report");
-  const notice = (classes, ...content) => h(`div.notice.${classes}`, null, content);
   const isPresent = hang?.attempt === run.attempt && hang.kind !== "hang_recovered";
   if (tone === "danger" && isPresent) {
-    const text = run.state === "stalled" ? hang.message : run.reason;
-    show($("#notice"), notice(tone, h("p", null, prose(text)), link("button.grave")));
+    show($("#notice"), notice(tone, h("p", null, prose(run.reason ?? hang.message)), link("button.grave")));
   } else if (tone && run.reason) {
     show($("#notice"), notice(tone, h(tone === "danger" ? "p" : "p.sentence", null, prose(run.reason)), run.state === "queued" && h("a.button", { href: "/workers" }, "See the workers")));
   } else if (hang && hang.kind !== "hang_recovered") {
@@ -52,4 +53,13 @@ export function showNotice(run, hang) {
   } else {
     show($("#notice"));
   }
+}
+
+/** The newest of these events, such as a straggler or a job that is not guarded. */
+export function showWarnings(warnings) {
+  const newest = warnings.at(-1);
+  if (!newest) return show($("#warning"));
+  const when = h("span.muted", null, "Warning, ", since(newest.time), ": ");
+  const all = warnings.length > 1 && h("a.button", { href: view.with({ tab: "events" }) }, `See all ${count(warnings.length)}`);
+  show($("#warning"), notice("warning", h("p", null, when, prose(newest.message)), all));
 }

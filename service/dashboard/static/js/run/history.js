@@ -43,7 +43,7 @@ export async function showAttempts(run) {
   const columns = [
     ["Attempt", (attempt) => attempt.number, "tight"],
     ["Started", (attempt) => moment(attempt.started_at), "muted tight wide"],
-    ["Lasted", (attempt) => duration(seconds(attempt)), "tight"],
+    ["Lasted", (attempt) => duration(seconds(attempt)), "tight wide"],
     ["Steps", (attempt) => `${count(attempt.first_step ?? 0)} → ${count(attempt.last_step)}`, "tight"],
     ["Workers", (attempt) => h("span", { title: attempt.workers.join(", ") }, workers(attempt)), "tight wide"],
     ["Result", (attempt) => [attempt.result ?? "in progress", attempt.reason && h("div.muted", null, attempt.reason)], "lead prose"],

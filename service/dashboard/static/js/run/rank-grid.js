@@ -10,11 +10,18 @@ const SHADES = 5;
 const MOST_NAMED = 4;
 const STATE_NAMES = ["running", "waiting", "starting", "frozen", "silent", "exited"];
 const SILENT_AFTER = 30;
+const WAITING_AFTER = 10;
 
-/** What a worker last said of a rank is not shown as its state once the worker has gone quiet. */
-export function asKnownNow(rank) {
-  const isStale = rank.last_heartbeat && secondsSince(rank.last_heartbeat) > SILENT_AFTER;
-  return isStale && !["frozen", "exited"].includes(rank.state) ? { ...rank, state: "silent" } : rank;
+/**
+ * What a worker last said of a rank is not shown as its state once the worker has gone quiet.
+ * Healthy ranks wait for each other in every step, so only a wait that lasts is shown as one.
+ */
+export function asKnownNow(rank, run) {
+  if (["frozen", "exited"].includes(rank.state) || !rank.last_heartbeat) return rank;
+  const age = secondsSince(rank.last_heartbeat);
+  if (age > SILENT_AFTER) return { ...rank, state: "silent" };
+  const isBrief = rank.state === "waiting" && run.state !== "stalled" && secondsSince(rank.last_progress) - age < WAITING_AFTER;
+  return isBrief ? { ...rank, state: "running" } : rank;
 }
 
 export class RankGrid {
@@ -80,14 +87,16 @@ export class RankGrid {
     );
   }
 
-  /** Small cells are hard to hit, so the ranks that matter are named as well. */
+  /** Small cells are hard to hit, so the ranks that matter are named as well, by host. */
   #trouble(ranks, culprits) {
     const label = ({ rank, state }) => (culprits.has(rank) ? "culprit" : state);
     const worstFirst = ranks.every((rank) => rank.state === "exited") ? [] : ["culprit", "frozen", "exited", "silent"];
     const odd = worstFirst.flatMap((kind) => ranks.filter((rank) => label(rank) === kind));
-    const link = (rank) =>
-      h("button.risky", { onclick: () => this.#onChoose(rank.rank) }, `Rank ${rank.rank} on ${rank.host}: ${label(rank)}`);
-    return [odd.slice(0, MOST_NAMED).map(link), odd.length > MOST_NAMED && `and ${count(odd.length - MOST_NAMED)} more`];
+    const groups = [...Map.groupBy(odd, (rank) => `on ${rank.host}: ${label(rank)}`)];
+    const link = ([what, [{ rank }, ...others]]) =>
+      h("button.risky", { onclick: () => this.#onChoose(rank) }, `Rank ${rank}${others.length ? ` and ${count(others.length)} more` : ""} ${what}`);
+    const unnamed = groups.slice(MOST_NAMED).flatMap(([, members]) => members).length;
+    return [groups.slice(0, MOST_NAMED).map(link), unnamed > 0 && `and ${count(unnamed)} more`];
   }
 
   /** The grid is one stop of the Tab key. Left and right change the stage, up and down the rank. */
