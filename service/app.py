@@ -43,6 +43,8 @@ def create_app(service: Service) -> FastAPI:
         version=VERSION,
         openapi_url=None,  # `about` serves it, behind a token.
         generate_unique_id_function=lambda route: route.name,
+        # Metrics are Prometheus's. Looking for OpenTelemetry would cost every request.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
     app.state.monitor = Monitor(service)

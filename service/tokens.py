@@ -10,7 +10,7 @@ from stagewatch.protocol.views import Role, Token
 from stagewatch.settings import Settings
 
 from .errors import Conflict, Forbidden, NotFound
-from .store.database import Row, Tx, moment, new_id
+from .store.database import Database, Row, Tx, moment, new_id
 from .store.tables import tokens
 
 _VALID = tokens.select().where(tokens.c.revoked_at.is_(None))
@@ -22,8 +22,8 @@ def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def find(tx: Tx, secret: str) -> Token | None:
-    row = tx.one(_BY_DIGEST, digest=digest(secret))
+def find(store: Tx | Database, secret: str) -> Token | None:
+    row = store.one(_BY_DIGEST, digest=digest(secret))
     return _view(row) if row else None
 
 

@@ -36,6 +36,7 @@ _ARCHIVE_BODY = {
 
 
 @router.post("/workers")
+@in_one_hop
 def register_worker(service: TheService, caller: Agent, body: Registration) -> Registered:
     with service.db.write() as tx:
         return Registered(id=workers.register(tx, body, caller))

@@ -22,8 +22,8 @@ def authenticate(request: Request) -> Token:
             raise Unauthorized("this needs a token: send `Authorization: Bearer TOKEN`")
         return caller
     scheme, _, secret = header.partition(" ")
-    with request.app.state.service.db.read() as tx:
-        caller = tokens.find(tx, secret.strip()) if scheme.lower() == "bearer" else None
+    db = request.app.state.service.db
+    caller = tokens.find(db, secret.strip()) if scheme.lower() == "bearer" else None
     if caller is None:
         raise Unauthorized("the token is unknown or revoked; check STAGEWATCH_TOKEN")
     return caller

@@ -67,8 +67,11 @@ def beat(tx: Tx, settings: ServiceSettings, worker: Row, heartbeat: Heartbeat) -
     if heartbeat.leaving:
         why = Stop(cause="requeue", reason=f"the worker {worker.name} is leaving")
         requeue_runs(tx, settings, worker.id, why)
-    if heartbeat.leaving or any(n.state != "running" or n.attempt_id not in pulses for n in held):
-        _release_absent(tx, settings, worker.id, set(pulses))
+        held = tx.all(_HELD, worker=worker.id)
+    absent = [node for node in held if node.attempt_id not in pulses and not _awaits_lease(node)]
+    for node in absent:  # An attempt that the worker does not name has no processes there.
+        attempts.node_ended(tx, settings, node.id, Ended(exit_code=None, killed=True))
+    if absent or any(node.state != "running" for node in held if node.attempt_id in pulses):
         held = tx.all(_HELD, worker=worker.id)
 
     live = [node for node in held if node.ended_at is None and not node.lost]
@@ -103,12 +106,8 @@ def _shows_progress(node: Row, pulse: AttemptPulse) -> bool:
     return node.stalled_seconds is not None and pulse.stalled_seconds < node.stalled_seconds
 
 
-def _release_absent(tx: Tx, settings: ServiceSettings, worker_id: str, named: set[str]) -> None:
-    """An attempt that the worker does not name has no processes there."""
-    for node in tx.all(_HELD, worker=worker_id):
-        awaits_lease = node.pulse_at is None and node.want == "run" and node.ended_at is None
-        if node.attempt_id not in named and not awaits_lease:
-            attempts.node_ended(tx, settings, node.id, Ended(exit_code=None, killed=True))
+def _awaits_lease(node: Row) -> bool:
+    return node.pulse_at is None and node.want == "run" and node.ended_at is None
 
 
 def _assignment(tx: Tx, node: Row, named: bool) -> Assignment:

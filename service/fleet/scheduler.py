@@ -6,7 +6,7 @@ from ..context import Service
 from ..runs import attempts
 from ..runs.state import UNSCHEDULED
 from ..store.database import Tx
-from ..store.tables import runs, slot_claims, workers
+from ..store.tables import runs, slot_claims
 from .capacity import demand_of, ready_nodes
 from .placement import Node, schedule
 
@@ -25,6 +25,9 @@ _QUEUE_SIZES = sa.select(
     sa.func.count().filter(runs.c.waiting == UNSCHEDULED),
 ).where(_QUEUED)
 _SET_WAITING = runs.update().where(runs.c.id == sa.bindparam("run"))
+_TAKEN = sa.select(slot_claims.c.worker_id, slot_claims.c.slot).where(
+    slot_claims.c.worker_id.in_(sa.bindparam("workers", expanding=True))
+)
 
 
 class Scheduler:
@@ -49,11 +52,10 @@ class Scheduler:
 def _pass(tx: Tx, fleet: list[Node]) -> bool:
     queue = {run.id: run for run in tx.all(_QUEUE)}
     result = schedule((demand_of(run, tx.now) for run in queue.values()), fleet)
+    nodes = {node.id: node for node in fleet}
     for run_id, worker_ids in result.starts.items():
-        each = queue[run_id].ranks // len(worker_ids)
-        attempts.start(
-            tx, run_id, {worker: _free_slots(tx, worker)[:each] for worker in worker_ids}
-        )
+        chosen = [nodes[worker_id] for worker_id in worker_ids]
+        attempts.start(tx, run_id, _free_slots(tx, chosen, queue[run_id].ranks // len(chosen)))
     changed = [
         {"run": run_id, "waiting": why}
         for run_id, why in result.waits.items()
@@ -64,8 +66,9 @@ def _pass(tx: Tx, fleet: list[Node]) -> bool:
     return bool(result.starts)
 
 
-def _free_slots(tx: Tx, worker_id: str) -> list[int]:
-    taken = set(
-        tx.column(sa.select(slot_claims.c.slot).where(slot_claims.c.worker_id == worker_id))
-    )
-    return [slot for slot in range(tx.get(workers, worker_id).slots) if slot not in taken]
+def _free_slots(tx: Tx, nodes: list[Node], each: int) -> dict[str, list[int]]:
+    taken = {(row.worker_id, row.slot) for row in tx.all(_TAKEN, workers=[n.id for n in nodes])}
+    return {
+        node.id: [slot for slot in range(node.slots) if (node.id, slot) not in taken][:each]
+        for node in nodes
+    }

@@ -19,12 +19,19 @@ from ..store.tables import placements, quarantines, workers
 from .capacity import CLAIMED_SLOTS
 
 _BY_ID = workers.select().where(workers.c.id == sa.bindparam("id"))
+_BY_NAME = workers.select().where(workers.c.name == sa.bindparam("name"))
 _HELD = (
     sa.select(placements.c.worker_id, *tables.attempts.c["id", "run_id"])
     .join(tables.attempts)
     .where(tables.attempts.c.ended_at.is_(None), ~placements.c.released)
 )
 FORGET_DEDICATED_AFTER = 24 * 3600
+# A cluster scheduler brings new workers for every job, which would pile up.
+_FORGET_DEPARTED = workers.delete().where(
+    workers.c.only_run.is_not(None),
+    workers.c.last_heartbeat < sa.bindparam("before"),
+    workers.c.id.not_in(_HELD.with_only_columns(placements.c.worker_id)),
+)
 
 
 def register(tx: Tx, registration: Registration, caller: Token) -> str:
@@ -35,11 +42,11 @@ def register(tx: Tx, registration: Registration, caller: Token) -> str:
         values["only_run"] = run.id
         if caller.role == "user":
             tokens.require_owner(caller, run.owner, f"run {run.id}")
+        tx.execute(_FORGET_DEPARTED, {"before": tx.now - FORGET_DEDICATED_AFTER})
     elif caller.role == "user":
         raise Forbidden("a user's token can only start workers that are dedicated to their own run")
     values |= {"token_id": caller.id, "leaving": False, "last_heartbeat": tx.now}
-    _forget_departed(tx)
-    known = tx.one(workers.select().where(workers.c.name == registration.name))
+    known = tx.one(_BY_NAME, name=registration.name)
     if known is None:
         return str(tx.insert(workers, id=new_id(), **values))
     if not _may_act_as(caller, known) and tokens.by_id(tx, known.token_id):
@@ -128,13 +135,6 @@ def remove(tx: Tx, settings: ServiceSettings, worker: Row) -> None:
 
 def _may_act_as(caller: Token, worker: Row) -> bool:
     return caller.role == "admin" or caller.id == worker.token_id
-
-
-def _forget_departed(tx: Tx) -> None:
-    """A cluster scheduler brings new workers for every job, which would pile up."""
-    old = workers.c.last_heartbeat < tx.now - FORGET_DEDICATED_AFTER
-    busy = workers.c.id.in_(_HELD.with_only_columns(placements.c.worker_id))
-    tx.execute(workers.delete().where(workers.c.only_run.is_not(None), old, ~busy))
 
 
 def _state(worker: Row, now: float, settings: ServiceSettings) -> dict[str, str]:

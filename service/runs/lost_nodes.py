@@ -31,7 +31,7 @@ def to_give_up(
     lost = [node for node in nodes if liveness.lost(node.pulse_at or 0)]
     if report.status == "confirmed":
         return lost
-    # A job stops when a machine dies. One that went on without it has a worker that is only cut off.
+    # A job stops when a machine dies. If it went on, the worker was only cut off.
     together = any(abs(stalled_since - (n.pulse_at or 0)) <= settings.worker_timeout for n in lost)
     if not together or not liveness.lost(stalled_since) or policy.patience_left(bundle):
         return []

@@ -21,6 +21,16 @@ PACE_STEPS = 20
 """Roughly how many of the latest steps the pace is averaged over."""
 MAX_SPIKES_AT_ONCE = 10
 
+_PROGRESS = (
+    sa.select(
+        *runs.c["id", "step", "step_time", "step_seconds", "latest", "recent_losses", "spike_step"],
+        attempts.c.number.label("attempt"),
+        attempts.c.first_step,
+    )
+    .join(attempts)
+    .where(attempts.c.id == sa.bindparam("attempt"))
+)
+
 
 def begin(tx: Tx, attempt: Row, started: Started) -> None:
     """The trainer continues after a step, and replaces whatever came later."""
@@ -28,7 +38,7 @@ def begin(tx: Tx, attempt: Row, started: Started) -> None:
     metrics.truncate(tx, run.id, started.step)
     # It passed over these, so it could not load them.
     checkpoints.mark_damaged(tx, run.id, checkpoint_table.c.step > started.step)
-    _continue_after(tx, run, attempt, started.step)
+    _continue_after(tx, run, attempt.id, started.step)
     latest = {}
     for name, series in metrics.of_run(tx, run.id).items():
         if series.last_step is not None:
@@ -40,23 +50,28 @@ def begin(tx: Tx, attempt: Row, started: Started) -> None:
 
 
 def add_points(tx: Tx, attempt_id: str, new: Mapping[str, Points]) -> None:
-    attempt = tx.get(attempts, attempt_id)
-    refused = metrics.append(tx, attempt.run_id, attempt.number, new)
+    run = tx.execute(_PROGRESS, {"attempt": attempt_id}).one()
+    refused = metrics.append(tx, run.id, run.attempt, new)
     if refused:
         limits = f"{metrics.MAX_SERIES} series, with names of {metrics.MAX_NAME_LENGTH} characters"
-        warn_of_dropped(tx, attempt.run_id, f"{refused[0][:60]!r}: a run may have {limits}")
+        warn_of_dropped(tx, run.id, f"{refused[0][:60]!r}: a run may have {limits}")
     kept = {name: points for name, points in new.items() if name not in refused}
     if not kept:
         return
     leading = max(kept.values(), key=lambda points: (points["step"][-1], len(points)))
-    if attempt.first_step is None:  # A script does not say where it resumes.
-        first = max(int(leading["step"][0]) - 1, 0)
-        _continue_after(tx, tx.get(runs, attempt.run_id), attempt, first)
-    run = tx.get(runs, attempt.run_id)
-    latest = run.latest | {name: float(points["value"][-1]) for name, points in kept.items()}
-    tx.update(runs, run.id, latest=latest, **_advance(run, leading))
+    if run.first_step is None:  # A script does not say where it resumes.
+        _continue_after(tx, run, attempt_id, max(int(leading["step"][0]) - 1, 0))
+        run = tx.execute(_PROGRESS, {"attempt": attempt_id}).one()
+    losses = kept["loss"]["value"][-spikes.WINDOW :].tolist() if "loss" in kept else []
+    tx.update(
+        runs,
+        run.id,
+        latest=run.latest | {name: float(points["value"][-1]) for name, points in kept.items()},
+        recent_losses=(run.recent_losses + losses)[-spikes.WINDOW :],
+        **_advance(run, leading),
+    )
     tx.update(attempts, attempt_id, last_step=max(run.step, int(leading["step"][-1])))
-    if "loss" in kept:
+    if losses:
         _watch_loss(tx, run, kept["loss"])
 
 
@@ -69,10 +84,10 @@ def warn_of_dropped(tx: Tx, run_id: str, why: str) -> None:
         events.record(tx, run_id, "metrics_dropped", f"dropped the metric {why}", level="warning")
 
 
-def _continue_after(tx: Tx, run: Row, attempt: Row, step: int) -> None:
+def _continue_after(tx: Tx, run: Row, attempt_id: str, step: int) -> None:
     goodput.was_not_training(tx, run.id, (run.step - step) * (run.step_seconds or 0), "redone")
     tx.update(runs, run.id, step=step, recent_losses=[])
-    tx.update(attempts, attempt.id, first_step=step)
+    tx.update(attempts, attempt_id, first_step=step)
 
 
 def _advance(run: Row, points: Points) -> dict[str, float]:
@@ -108,5 +123,3 @@ def _watch_loss(tx: Tx, run: Row, losses: Points) -> None:
             tx, run.id, "loss_spike", message, level="warning", step=spike.step, data=data
         )
         tx.update(runs, run.id, spike_step=spike.step)
-    recent = run.recent_losses + losses["value"][-spikes.WINDOW :].tolist()
-    tx.update(runs, run.id, recent_losses=recent[-spikes.WINDOW :])

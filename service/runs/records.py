@@ -25,7 +25,14 @@ _PLACEMENT = tables.placements.select().where(
     tables.placements.c.attempt_id == sa.bindparam("attempt"),
     tables.placements.c.worker_id == sa.bindparam("worker"),
 )
-_SPEC = sa.select(tables.runs.c.spec).where(tables.runs.c.id == sa.bindparam("run"))
+_ATTEMPT = (
+    sa.select(
+        *tables.attempts.c["id", "run_id", "number", "ended_at", "resume_from", "weights_only"],
+        *tables.runs.c["state", "spec"],
+    )
+    .join(tables.runs)
+    .where(tables.attempts.c.id == sa.bindparam("attempt"))
+)
 
 
 def placement_of(tx: Tx, worker_id: str, attempt_id: str) -> Row:
@@ -39,11 +46,9 @@ def deliver(tx: Tx, settings: ServiceSettings, worker_id: str, delivery: Deliver
     new = delivery.records[node.next_record - delivery.first :]
     if delivery.first > node.next_record or not new:
         return Receipt(next=node.next_record)
-    attempt = tx.get(tables.attempts, node.attempt_id)
-    spec = tx.scalar(_SPEC, run=attempt.run_id)
-    new = [
-        scrubbed(r, spec) if isinstance(r, LogLines | Notice | Outcome | Ended) else r for r in new
-    ]
+    attempt = tx.execute(_ATTEMPT, {"attempt": node.attempt_id}).one()
+    worded = LogLines | Notice | Outcome | Ended
+    new = [scrubbed(r, attempt.spec) if isinstance(r, worded) else r for r in new]
     skew = 0 if delivery.clock is None else tx.now - delivery.clock
     skew = skew if abs(skew) > TOLERATED_SKEW else 0
 
@@ -66,7 +71,7 @@ def deliver(tx: Tx, settings: ServiceSettings, worker_id: str, delivery: Deliver
 
 def _take(tx: Tx, attempt: Row, node: Row, records: Sequence[Record], skew: float) -> None:
     for kind, group in groupby(records, type):
-        if kind in (Started, protocol.Points):
+        if attempt.state == "starting" and kind in (Started, protocol.Points):
             attempts.note_running(tx, attempt.run_id)
         if kind is protocol.Points:
             progress.add_points(tx, attempt.id, _gather(tx, attempt.run_id, list(group), skew))

@@ -30,14 +30,17 @@ def find_spikes(recent: Sequence[float], new: Points, last_spike: int | None) ->
     """Losses that are not finite, or far above the median of those before them."""
     padding = np.full(WINDOW - len(recent), np.nan)
     losses = np.concatenate([padding, recent, new["value"]])
-    windows = sliding_window_view(losses[:-1], WINDOW)
-    # Few losses top all of the last few, so this spares nearly all of the medians.
-    suspects = ~(new["value"] <= np.fmax.reduce(windows[:, -LEAST_HISTORY:], axis=1))
-    for index in np.flatnonzero(suspects):
+    windows = sliding_window_view(losses[:-1], len(new))  # A column for each new loss.
+    # Two quick tests spare nearly all of the medians.
+    lowest = np.fmin.reduce(windows)
+    with np.errstate(invalid="ignore", over="ignore"):
+        ordinary = new["value"] <= lowest + LEAST_RISE * abs(lowest)
+    ordinary |= new["value"] <= np.fmax.reduce(windows[-LEAST_HISTORY:])
+    for index in np.flatnonzero(~ordinary):
         step, loss = int(new["step"][index]), float(new["value"][index])
         if last_spike is not None and 0 <= step - last_spike < WINDOW:
             continue
-        before = sorted(value for value in windows[index].tolist() if math.isfinite(value))
+        before = sorted(value for value in windows[:, index].tolist() if math.isfinite(value))
         if len(before) < LEAST_HISTORY:
             continue
         usual = before[len(before) // 2]

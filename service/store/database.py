@@ -117,6 +117,11 @@ class Database:
             )
             yield Tx(connection, self._now(connection))
 
+    def one(self, statement: sa.Executable, **parameters: Any) -> Row | None:
+        """A lone query needs no snapshot and no clock, which would cost more than it does."""
+        with self.engine.connect() as connection:
+            return connection.execute(statement, parameters).first()
+
     @contextmanager
     def write(self, *, durable: bool = True) -> Iterator[Tx]:
         """`durable=False` skips the wait for the disk, for what will be said again anyway."""
