@@ -9,6 +9,7 @@ import torch
 
 from stagewatch.config.load import merge
 from stagewatch.errors import StagewatchError
+from stagewatch.worker.engine.checkpoint.manifest import DamagedCheckpointError, read_manifest
 from stagewatch.worker.engine.checkpoint.reading import read_weights
 from tests.engine import faults
 from tests.engine.harness import small_spec, train, write_corpus
@@ -51,6 +52,7 @@ def edit_manifest(folder, change):
     manifest = json.loads((folder / "manifest.json").read_text())
     change(manifest)
     (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "manifest.sha256").unlink()
 
 
 def test_the_same_layout_resumes_bit_for_bit_with_dropout(spec_with, tmp_path):
@@ -159,6 +161,14 @@ def test_another_model_is_refused(plain, spec_with, tmp_path):
     run = train(tmp_path / "run", spec, resume_from=[plain.checkpoints[2]], expect="failed")
 
     assert "set model.heads to 4" in run.outcome.message
+
+
+def test_a_changed_digit_in_a_manifest_is_noticed(copy):
+    path = (folder := copy(2)) / "manifest.json"
+    path.write_text(path.read_text().replace('"step":2,', '"step":3,'))
+
+    with pytest.raises(DamagedCheckpointError, match="does not match manifest"):
+        read_manifest(folder)
 
 
 def test_keys_that_a_checkpoint_lacks_get_their_defaults(plain, copy, tmp_path):

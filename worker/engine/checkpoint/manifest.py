@@ -12,6 +12,7 @@ from stagewatch.errors import StagewatchError
 from ..loss_scale import LossScale
 
 MANIFEST_FILE = "manifest.json"
+CHECKSUM_FILE = "manifest.sha256"
 VERSION = 1
 
 
@@ -61,6 +62,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"the checkpoint {folder} has format version {version}, and this Stagewatch reads "
             f"up to {VERSION}; upgrade Stagewatch on this machine"
         )
+    _verify_manifest(folder)
     try:
         return Manifest.model_validate(data)
     except ValidationError as error:
@@ -69,6 +71,13 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedCheckpointError(
             f"{MANIFEST_FILE} is invalid at {where}: {first['msg']}"
         ) from error
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> list[Path]:
+    """Returns the files that this made."""
+    (folder / MANIFEST_FILE).write_bytes(manifest.model_dump_json().encode())
+    (folder / CHECKSUM_FILE).write_bytes(_checksum_line(folder))
+    return [folder / MANIFEST_FILE, folder / CHECKSUM_FILE]
 
 
 def digest(path: Path) -> str:
@@ -85,3 +94,20 @@ def verify(folder: Path, file: StateFile) -> None:
             raise DamagedCheckpointError(f"{file.name} does not match its checksum")
     except OSError as error:
         raise DamagedCheckpointError(f"{file.name} cannot be read: {error.strerror}") from error
+
+
+def _checksum_line(folder: Path) -> bytes:
+    """As `sha256sum` writes it."""
+    return f"{digest(folder / MANIFEST_FILE)}  {MANIFEST_FILE}\n".encode()
+
+
+def _verify_manifest(folder: Path) -> None:
+    """One flipped digit in a counter would leave it valid, and train on the wrong data."""
+    try:
+        intact = (folder / CHECKSUM_FILE).read_bytes() == _checksum_line(folder)
+    except FileNotFoundError:
+        return  # Older checkpoints have none.
+    except OSError as error:
+        raise DamagedCheckpointError(f"{CHECKSUM_FILE} cannot be read: {error.strerror}") from error
+    if not intact:
+        raise DamagedCheckpointError(f"{MANIFEST_FILE} does not match {CHECKSUM_FILE}")

@@ -16,7 +16,7 @@ from stagewatch.protocol.job import UNFINISHED_SUFFIX, Saved
 
 from ..records import Records
 from ..topology import Topology
-from .manifest import MANIFEST_FILE, Manifest, StateFile, digest
+from .manifest import Manifest, StateFile, digest, write_manifest
 from .pieces import Piece, parse_key
 
 
@@ -78,9 +78,10 @@ class CheckpointWriter:
                 "put checkpoint.dir on a file system that all workers share"
             )
         try:
-            size = (staging / MANIFEST_FILE).write_bytes(manifest.model_dump_json().encode())
-            _flush(staging / MANIFEST_FILE)
-            _flush(staging)
+            written = write_manifest(staging, manifest)
+            size = sum(path.stat().st_size for path in written)
+            for path in (*written, staging):
+                _flush(path)
             staging.rename(final)
             _flush(final.parent)
         except OSError as error:
