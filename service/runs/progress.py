@@ -16,6 +16,7 @@ from ..store.tables import attempts, runs
 from ..store.tables import checkpoints as checkpoint_table
 from ..store.tables import events as event_table
 from . import checkpoints, goodput, spikes
+from .state import FAILURES
 
 PACE_STEPS = 20
 """Roughly how many of the latest steps the pace is averaged over."""
@@ -60,7 +61,9 @@ def add_points(tx: Tx, attempt_id: str, new: Mapping[str, Points]) -> None:
         return
     leading = max(kept.values(), key=lambda points: (points["step"][-1], len(points)))
     if run.first_step is None:  # A script does not say where it resumes.
-        _continue_after(tx, run, attempt_id, max(int(leading["step"][0]) - 1, 0))
+        resumed = max(int(leading["step"][0]) - 1, 0)
+        _forgive_if_further(tx, run.id, resumed)
+        _continue_after(tx, run, attempt_id, resumed)
         run = tx.execute(_PROGRESS, {"attempt": attempt_id}).one()
     losses = kept["loss"]["value"][-spikes.WINDOW :].tolist() if "loss" in kept else []
     tx.update(
@@ -82,6 +85,16 @@ def warn_of_dropped(tx: Tx, run_id: str, why: str) -> None:
     )
     if not tx.scalar(sa.select(told)):
         events.record(tx, run_id, "metrics_dropped", f"dropped the metric {why}", level="warning")
+
+
+def _forgive_if_further(tx: Tx, run_id: str, resumed: int) -> None:
+    """A script that resumes later than ever has saved since it last began to log."""
+    earlier = attempts.select().where(attempts.c.run_id == run_id).order_by(attempts.c.number)
+    ended = tx.all(earlier.where(attempts.c.ended_at.is_not(None)))
+    logged = [attempt for attempt in ended if attempt.first_step is not None]
+    if logged and resumed > max(attempt.first_step for attempt in logged):
+        since = sum(a.result in FAILURES for a in ended if a.number >= logged[-1].number)
+        tx.update(runs, run_id, failures=min(since, tx.get(runs, run_id).failures))
 
 
 def _continue_after(tx: Tx, run: Row, attempt_id: str, step: int) -> None:

@@ -94,6 +94,16 @@ def test_restarts_are_counted_from_the_last_new_checkpoint(api):
     assert [attempt["result"] for attempt in run.items("attempts")] == ["crash"] * 3
 
 
+def test_a_script_that_resumes_further_on_has_a_new_checkpoint(api):
+    worker = api.worker()
+    run = api.start(script_spec(max_restarts=2))
+    for first in (1, 11, 21, 31, 31):
+        assert run.state == "running"
+        worker.job.log([first, first + 1], loss=1.0)
+        crash_and_wait(api, worker, traceback=False)
+    assert (run.state, run.view["attempt"]) == ("failed", 5)
+
+
 def test_the_same_exception_at_the_same_step_twice_is_a_bug(api):
     worker = api.worker()
     run = api.start(trainer_spec(max_restarts=9))
