@@ -13,6 +13,7 @@ from stagewatch.report.markdown import render_markdown
 from stagewatch.report.model import Report
 
 from .. import reports
+from ..runs import lookup
 from .auth import CAN_READ, TheService
 from .parameters import RawBody
 from .routing import guarded_router
@@ -50,7 +51,11 @@ def get_report_as_markdown(service: TheService, report_id: str) -> Response:
 
 @router.get("/reports/{report_id}/html", response_class=HTMLResponse)
 def download_report_as_html(service: TheService, report_id: str) -> HTMLResponse:
-    page = render_html(get_report(service, report_id))
+    with service.db.read() as tx:
+        report, bundle = reports.get(tx, report_id), reports.bundle_json(tx, report_id)
+        name = lookup.find(tx, report.run_id).name
+    origin = f"{name} · attempt {report.attempt} · {report.created_at:%Y-%m-%d %H:%M:%S} UTC"
+    page = render_html(report, bundle=bundle, origin=origin)
     return HTMLResponse(page, headers=_saved_as(f"{report_id}.html"))
 
 

@@ -33,10 +33,10 @@ def test_a_frozen_rank_gets_one_report_from_all_nodes_and_a_restart(api):
     bundle = Bundle.model_validate(api.get(f"/v1/reports/{report['id']}/bundle"))
     assert [len(capture.nodes) for capture in bundle.captures] == [2, 2]
     assert "rank 3" in api.http.get(f"/v1/reports/{report['id']}/markdown").text.lower()
-    assert (
-        "attachment"
-        in api.http.get(f"/v1/reports/{report['id']}/html").headers["content-disposition"]
-    )
+    page = api.http.get(f"/v1/reports/{report['id']}/html")
+    assert "attachment" in page.headers["content-disposition"]
+    assert "tiny · attempt 1" in page.text
+    assert "data:application/json;base64," in page.text
 
 
 def test_a_stall_that_ends_by_itself_is_recovered(api):
