@@ -115,7 +115,9 @@ def _figures(run: Row) -> dict[str, float]:
 
 def _of_fleet(tx: Tx, service: Service) -> Iterator[Metric]:
     fleet = workers.listed(tx, service.settings)
-    states = Counter[str](worker.state for worker in fleet)
+    # A worker of one run leaves when that run does, which is no loss.
+    meant_to_stay = [w for w in fleet if w.state != "offline" or w.runs or not w.only_run]
+    states = Counter[str](worker.state for worker in meant_to_stay)
     yield _gauge(
         "workers", "Workers", "state", {(state,): states[state] for state in WORKER_STATES}
     )

@@ -122,3 +122,13 @@ def test_prometheus_sees_runs_and_workers(api, job):
     assert seen["stagewatch_runs", "running"] == seen["stagewatch_workers", "ready"] == 1
     assert (seen["stagewatch_run_step", None], seen["stagewatch_run_loss", None]) == (7, 1.5)
     assert seen["stagewatch_slots", "free"] == 3
+
+
+def test_prometheus_counts_no_loss_when_a_worker_leaves_with_its_run(api):
+    run = api.submit(script_spec(), dedicated=True)
+    own, other = api.worker("own", 1, only_run=run.id), api.worker("other", 1)
+    api.settle()
+    own.job.finish()
+    own.cut_off = other.cut_off = True
+    api.advance(20)
+    assert 'stagewatch_workers{state="offline"} 1.0' in api.http.get("/metrics").text
