@@ -6,7 +6,6 @@ import os
 import socket
 
 import uvicorn
-from pydantic import ValidationError
 
 from stagewatch.errors import StagewatchError
 
@@ -23,7 +22,7 @@ def serve(host: str, port: int) -> None:
     # Other libraries stay at WARNING: httpx would log webhooks' URLs, which hold secrets.
     logging.basicConfig(format="%(asctime)s server %(levelname)s %(message)s")
     logging.getLogger("stagewatch").setLevel(logging.INFO)
-    settings = _read_settings()
+    settings = ServiceSettings()
     with _listen(host, port) as listener:
         service = open_service(settings)
         config = uvicorn.Config(
@@ -37,14 +36,6 @@ def serve(host: str, port: int) -> None:
         with background(service):
             _announce(service, host, listener.getsockname()[1])
             uvicorn.Server(config).run([listener])
-
-
-def _read_settings() -> ServiceSettings:
-    try:
-        return ServiceSettings()
-    except ValidationError as error:
-        problems = (f"STAGEWATCH_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
-        raise StagewatchError("; ".join(problems)) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

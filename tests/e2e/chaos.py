@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tests.e2e.proxy import Proxy
 from tests.e2e.runs import (
+    DEADLINE,
     cluster_of,
     losses,
     processes_of,
@@ -67,7 +68,8 @@ def run_chaos(folder, faults, seed, on_blow=lambda blow: None):
         client.resume(run, {"trainer.stop.steps": steps})
         rest(client, run)
         leftovers = [" ".join(process.cmdline()) for process in processes_of(run)]
-        calm = rest(client, client.submit(spec, {"trainer.stop.steps": steps}))
+        calm = client.submit(spec, {"trainer.stop.steps": steps})
+        calm = rest(client, calm, timeout=DEADLINE + steps)
         assert calm.attempt == 1, story(client, calm)
         return Result(blows, steps, losses(client, run), losses(client, calm), leftovers)
 

@@ -61,9 +61,9 @@ def script_spec(folder, source, ranks=1, max_restarts=0, watchdog=None, **script
     }
 
 
-def rest(client, run, state="succeeded"):
+def rest(client, run, state="succeeded", timeout=DEADLINE):
     """Wait until the run has finished or paused, which it must have done in this state."""
-    run = client.wait(run, timeout=DEADLINE)
+    run = client.wait(run, timeout=timeout)
     assert run.state == state, story(client, run)
     return run
 
