@@ -92,6 +92,15 @@ def test_separate_jobs_in_one_step_do_not_end_each_other(tmp_path):
     assert (failing.stdout, working.stdout) == ("attempt 1\nattempt 2\n", "attempt 1\n")
 
 
+def test_nodes_that_cannot_meet_say_so_and_let_the_job_finish(tmp_path):
+    write_script(tmp_path / "reports", "", "nodes")
+    with in_slurm_step(tmp_path, "\n    sys.stdin.read()") as nodes:
+        for node in nodes:
+            node.wait_until(lambda node=node: "cannot meet in" in node.stderr, "the warning")
+            node.process.stdin.close()
+        assert [node.wait() for node in nodes] == [0, 0]
+
+
 class Step:
     """Members of one Slurm step, on a clock of the test's."""
 

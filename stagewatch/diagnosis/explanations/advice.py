@@ -15,17 +15,17 @@ ADVICE: dict[Cause, str] = {
     "collective_mismatch": (
         "Every rank of a group must make the same collectives in the same order. Look just before "
         "these lines for a branch on the rank or the data, or for ranks with different numbers "
-        "of batches. A restart will hang at the same place."
+        "of batches. A restart will probably hang again."
     ),
     "p2p_mismatch": (
         "Sends and receives pair up by their order alone. Make both ends agree on how many "
         "tensors pass, and on each one's shape and type: usually one end sends or expects an "
-        "extra tensor, or missed a change of shape. A restart will hang at the same place."
+        "extra tensor, or missed a change of shape. A restart will probably hang again."
     ),
     "wait_cycle": (
         "One of these ranks skipped a call, or makes its calls in another order than the rest. "
         "Give every receive its send, use groups in the same order on all ranks, and exchange "
-        "both ways with `batch_isend_irecv`. A restart will hang at the same place."
+        "both ways with `batch_isend_irecv`. A restart will probably hang again."
     ),
     "data_stall": (
         "Check the file or service that the line reads. To find a bad sample, run with "

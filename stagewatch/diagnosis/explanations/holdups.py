@@ -28,7 +28,7 @@ from .advice import ADVICE
 
 _GONE_EARLY = (
     "Give every rank the same number of batches (`drop_last`, or DDP's `join()`), and look for an "
-    "early `break` or `return`. A restart will hang at the same place."
+    "early `break` or `return`. A restart will probably hang again."
 )
 
 

@@ -24,7 +24,7 @@ from .advice import ADVICE
 _SIZES = (
     "The tensors of a collective must have the same size and type on every rank, and the same "
     "root. Find where their shape comes from, and pad them or agree on it first. A restart will "
-    "hang at the same place."
+    "probably hang again."
 )
 
 
