@@ -1,5 +1,6 @@
 """Rank lists, durations and other people's text, as they are shown."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -40,6 +41,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return "an unknown time"
     minutes, rest = divmod(round(seconds), 60)
     if minutes == 0:
         return f"{rest} s"

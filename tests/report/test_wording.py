@@ -32,6 +32,7 @@ def test_ranges_name_exactly_their_numbers(numbers):
 def test_plurals_and_durations():
     assert [named("rank", [2]), named("stage", [0, 1])] == ["rank 2", "stages 0, 1"]
     assert [duration(s) for s in (7.4, 75, 7300)] == ["7 s", "1 min 15 s", "2 h 1 min"]
+    assert duration(float("nan")) == duration(float("inf")) == "an unknown time"
 
 
 def test_control_codes_are_spelled_out_and_colours_dropped():

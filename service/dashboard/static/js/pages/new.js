@@ -63,6 +63,7 @@ $("#new-run").onsubmit = acting(async () => {
   const run = await unlessInvalid(send("POST", "/v1/runs", request(editor.text), { "Idempotency-Key": submission }));
   if (!run) return toast("The spec has errors. Mend the marked lines, then submit it.", "danger");
   submission = null;
+  // The next visit to this config or clone starts from its own text again.
   if (location.search) sessionStorage.removeItem(draftKey());
   location.assign(path`/runs/${run.id}`);
 });

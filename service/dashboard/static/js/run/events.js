@@ -1,7 +1,10 @@
 // A run's events so far, and what the rest of the page takes from them.
 
 import { getAll, path } from "../lib/api.js";
+import { secondsSince } from "../lib/clock.js";
 import { count } from "../lib/format.js";
+
+const SPIKES_SHOWN_FOR = 86400;
 
 export class Events {
   all = [];
@@ -24,7 +27,8 @@ export class Events {
 
   /** Of one attempt, without hangs and changes of state, which have a `cause` and their own notice. */
   warnings(attempt) {
-    return this.all.filter((event) => event.attempt === attempt && event.level !== "info" && !event.data.cause);
+    const isOver = (event) => event.kind === "loss_spike" && secondsSince(event.time) > SPIKES_SHOWN_FOR;
+    return this.all.filter((event) => event.attempt === attempt && event.level !== "info" && !event.data.cause && !isOver(event));
   }
 
   /** The newest event of each report, newest first. */
