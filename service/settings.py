@@ -15,8 +15,6 @@ class ServiceSettings(Settings):
     start_grace: NonNegativeFloat = 30
     """Nothing expires for this long after a time in which the service could not listen."""
     capture_deadline: PositiveFloat = 30
-    stop_timeout: PositiveFloat = 900
-    """How long a run may take to save and stop before it is killed."""
     backoff: NonNegativeFloat = 2
     """The wait before a restart. It doubles with each failure since the last checkpoint."""
     max_backoff: NonNegativeFloat = 300

@@ -1,11 +1,16 @@
 """Settings from `STAGEWATCH_*` environment variables, and the files in the home folder."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from stagewatch.errors import StagewatchError
+
 DEFAULT_PORT = 8470
+EXIT_SECONDS = 60
+"""After `stop_timeout`, for a worker to kill its runs and deliver what is left."""
 
 
 class Settings(BaseSettings):
@@ -15,11 +20,25 @@ class Settings(BaseSettings):
     url: str | None = None
     token: str | None = Field(default=None, repr=False)
     database_url: str | None = Field(default=None, repr=False)
+    stop_timeout: PositiveFloat = 900
+    """How many seconds a run may take to save and stop before it is killed."""
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            faults = (f"STAGEWATCH_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
+            raise StagewatchError("; ".join(faults)) from None
 
     @field_validator("home")
     @classmethod
     def _absolute(cls, home: Path) -> Path:
         return home.expanduser().absolute()
+
+    @property
+    def worker_grace(self) -> float:
+        """How long whatever stops a worker must wait before it kills it."""
+        return self.stop_timeout + EXIT_SECONDS
 
     @property
     def token_file(self) -> Path:

@@ -56,7 +56,7 @@ services:
     volumes:
       - worker:/var/lib/stagewatch
       - ${DATA_DIR:-/data}:${DATA_DIR:-/data}:ro
-    # Longer than the 15 minutes that the server gives a run to save.
+    # A minute more than STAGEWATCH_STOP_TIMEOUT, the time that a run has to save.
     stop_grace_period: 16m
     shm_size: 16gb
     ulimits: {memlock: -1}

@@ -19,7 +19,7 @@ spec:
       enableServiceLinks: false
       # The pause container becomes process 1, and reaps what a killed job leaves.
       shareProcessNamespace: true
-      # Longer than the 15 minutes that the server gives a run to save.
+      # A minute more than STAGEWATCH_STOP_TIMEOUT, the time that a run has to save.
       terminationGracePeriodSeconds: 960
       securityContext:
         runAsNonRoot: true

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import IO
@@ -16,8 +16,6 @@ from stagewatch.errors import StagewatchError
 from stagewatch.settings import Settings
 
 PR_SET_PDEATHSIG = 1
-STOP_SECONDS = 600
-"""How long a worker may take to save its runs. A second Ctrl-C cuts that short."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,8 @@ def _child(
     finally:
         process.terminate()
         try:
-            process.wait(STOP_SECONDS)
+            with suppress(subprocess.TimeoutExpired):  # A second Ctrl-C cuts it short too.
+                process.wait(Settings().worker_grace)
         finally:
             process.kill()
             process.wait()

@@ -42,6 +42,13 @@ def test_up_serves_local_commands_and_leaves_nothing_behind(environment, tmp_pat
     wait_for(lambda: not any(map(alive, children)), "the server and the worker to end")
 
 
+def test_a_bad_setting_is_named(environment):
+    environment |= {"STAGEWATCH_STOP_TIMEOUT": "15m"}
+    done = subprocess.run(stagewatch("up"), env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: STAGEWATCH_STOP_TIMEOUT: ")
+
+
 def test_up_says_when_its_port_is_taken(environment):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]

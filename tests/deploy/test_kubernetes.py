@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from stagewatch.service.settings import ServiceSettings
+from stagewatch.settings import Settings
 from tests.deploy.commands import assert_known_variables, parse
 from tests.deploy.dockerfile import DEPLOY, ROOT
 from tests.support.waiting import free_port, wait_for
@@ -120,7 +120,7 @@ def test_the_dry_run_is_strict(dry_run, objects):
 def test_a_worker_has_time_to_save_and_a_shared_place_for_it(objects):
     spec = pod_of(objects, "StatefulSet")["spec"]
     (container,) = spec["containers"]
-    assert spec["terminationGracePeriodSeconds"] > ServiceSettings().stop_timeout
+    assert spec["terminationGracePeriodSeconds"] >= Settings().worker_grace
     mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
     assert mounts[str(parse(container["args"])["checkpoint_dir"]).rpartition("/")[0]] == "shared"
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from stagewatch.settings import Settings
 from tests.deploy.commands import assert_known_variables, parse
 from tests.deploy.dockerfile import DEPLOY, ROOT, instructions, start_command
 
@@ -17,6 +18,18 @@ def test_an_image_starts_a_real_command_and_not_as_root(target):
     assert (program, words[0]) == ("stagewatch", target)
     parse(words)
     assert dict(instructions(target))["USER"] == "10001:10001"
+
+
+@pytest.mark.parametrize(
+    ("file", "pattern"),
+    [
+        ("compose/compose.yaml", r"stop_grace_period: (\d+)m\n"),
+        ("systemd/stagewatch-worker.service", r"TimeoutStopSec=(\d+)min\n"),
+    ],
+)
+def test_a_worker_has_time_to_save(file, pattern):
+    minutes = int(re.search(pattern, (DEPLOY / file).read_text())[1])
+    assert minutes * 60 >= Settings().worker_grace
 
 
 def compose_config(tmp_path, variables):

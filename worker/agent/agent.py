@@ -23,16 +23,15 @@ from .pruner import Pruner
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1.0
-SAVE_SECONDS = 900
-"""How long the runs of a leaving worker may take to save, should the service not say."""
 PARTING_SECONDS = 10
 """How long a leaving worker waits for a server that is away. The spool keeps what is left."""
 
 
 class Agent:
-    def __init__(self, node: Node, link: Link, spool_folder: Path) -> None:
+    def __init__(self, node: Node, link: Link, spool_folder: Path, stop_timeout: float) -> None:
         self._node = node
         self._link = link
+        self._stop_timeout = stop_timeout
         self._incarnation = secrets.token_hex(8)
         self._news = threading.Event()
         self._courier = Courier(link, spool_folder, self._news)
@@ -49,8 +48,8 @@ class Agent:
         """Save the runs, hand them back, and exit. To insist while they save kills them."""
         self._node.leaving.set()
         if self._kill_at is None:
-            self._kill_at = time.monotonic() + SAVE_SECONDS
-            if self._attempts:
+            self._kill_at = time.monotonic() + self._stop_timeout
+            if any(attempt.running for attempt in list(self._attempts.values())):
                 log.info("Leaving once the runs have saved; Ctrl-C now kills them")
         elif insist:
             self._kill_at = time.monotonic()

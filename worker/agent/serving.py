@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 from stagewatch.errors import StagewatchError
+from stagewatch.logs import log_to_stderr
 from stagewatch.settings import Settings
 
 from ..watchdog.host import host_name
@@ -33,8 +34,7 @@ def serve(
 ) -> None:
     if not sys.platform.startswith("linux"):
         raise StagewatchError(f"a worker needs Linux, and this is {sys.platform}")
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    log_to_stderr()
     settings = Settings()
     link = Link(settings)
     host = host_name()
@@ -59,7 +59,7 @@ def serve(
         if problem := ptrace_problem():
             log.warning("%s", problem)
         remove_abandoned()
-        agent = Agent(node, link, folder / "spool")
+        agent = Agent(node, link, folder / "spool", settings.stop_timeout)
         _leave_on_signals(agent, under_slurm=only_run is not None)
         agent.run()
 
