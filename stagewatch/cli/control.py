@@ -9,7 +9,7 @@ import typer
 from stagewatch.config.load import parse_overrides
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import Run
-from stagewatch.slurm.controller import cancel_pending
+from stagewatch.slurm.controller import SlurmError, cancel_pending
 
 from . import display
 from .follow import follow_to_exit
@@ -30,9 +30,17 @@ def cancel(run: RunName, wait: Wait = False, as_json: AsJson = False) -> None:
     """End a run and all of its processes. Its checkpoints stay."""
     with connect() as client:
         stopping = client.cancel(run)
-        if stopping.dedicated:
-            cancel_pending(stopping.id)
+        _cancel_job(stopping)
         _show(client.wait(stopping) if wait else stopping, as_json)
+
+
+def _cancel_job(run: Run) -> None:
+    """Slurm's refusal is no failure: the run is cancelled, and this may be another machine."""
+    try:
+        if run.dedicated:
+            cancel_pending(run.id)
+    except SlurmError as error:
+        print(f"warning: a pending job will end only when it starts ({error})", file=sys.stderr)
 
 
 def resume(
@@ -91,7 +99,10 @@ def rollback(
     """Start a new run from a checkpoint, without the data of some later steps."""
     ranges = [_step_range(part) for text in skip or [] for part in text.split(",")]
     with connect() as client:
-        new = client.rollback(run, step, ranges, parse_overrides(changes or []), cancel=cancel_old)
+        old = client.run(run)
+        new = client.rollback(old, step, ranges, parse_overrides(changes or []), cancel=cancel_old)
+        if cancel_old:
+            _cancel_job(old)
         _point_to_slurm(new)
         announce(client, new, follow=follow, as_json=as_json)
 

@@ -1,6 +1,6 @@
 """`stagewatch slurm`, and the two commands that its jobs run."""
 
-import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +10,12 @@ import typer
 from stagewatch.client import RESTING_STATES, Client
 from stagewatch.config.load import parse_overrides
 from stagewatch.errors import StagewatchError
+from stagewatch.logs import log_to_stderr
 from stagewatch.protocol.views import Run
 from stagewatch.slurm import controller
 from stagewatch.slurm.batch import Batch
-from stagewatch.slurm.submission import JobRequest, submit_job, submit_sweeper
+from stagewatch.slurm.request import JobRequest
+from stagewatch.slurm.submission import submit_job, submit_sweeper
 
 from .options import AsJson, Changes, Follow, Upload, connect
 from .submit import announce
@@ -25,7 +27,7 @@ def slurm(
         list[str] | None, typer.Argument(metavar="[-- SBATCH_OPTION...]", help="Passed on.")
     ] = None,
     nodes: Annotated[
-        int | None, typer.Option("--nodes", "-N", min=1, help="Default: script.nodes, or 1.")
+        int | None, typer.Option("--nodes", "-N", min=1, help="Default: as few as fit.")
     ] = None,
     partition: Annotated[str | None, typer.Option("--partition", "-p")] = None,
     account: Annotated[str | None, typer.Option("--account", "-A")] = None,
@@ -43,7 +45,8 @@ def slurm(
     as_json: AsJson = False,
 ) -> None:
     """Submit a run as a Slurm job, which saves and requeues itself until the run ends."""
-    request = JobRequest(nodes, partition, account, time, exclude, save_seconds, extra or ())
+    request = JobRequest(nodes, partition, account, time, exclude, save_seconds)
+    request = request.with_sbatch(extra or (), os.environ)
     overrides = parse_overrides(changes or [])
     with connect() as client:
         if resume:
@@ -79,8 +82,7 @@ def slurm_job(
     exclude: str = "",
 ) -> None:
     """The batch step of a run's job."""
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("stagewatch").setLevel(logging.INFO)
+    log_to_stderr()
     with Client(retry_for=5) as client:
         raise typer.Exit(Batch(client, run_id, slots, save_seconds, exclude).run())
 

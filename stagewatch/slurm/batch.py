@@ -15,11 +15,12 @@ from stagewatch.protocol.views import Run
 
 from . import controller
 from .controller import SlurmJob
+from .muster import START_SECONDS, Muster
 from .submission import STAGEWATCH, quarantined_hosts
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 10
+LOOK_SECONDS = 5
 LARGEST_SAVE_SHARE = 0.25
 """Of a short time limit, no more than this is set aside for the last save."""
 
@@ -43,33 +44,62 @@ class Batch:
         ]
         self._save_seconds = min(save_seconds, self._start.seconds_left * LARGEST_SAVE_SHARE)
         self._ends_at = time.monotonic() + self._start.seconds_left
+        self._muster = Muster(client, run_id, self._nodes)
         self._terminated = False
         self._leaving = False
 
     def run(self) -> int:
         """Returns the job's exit status."""
-        run, attempts_before = self._look_up(), self._count_attempts()
-        if run and run.state in RESTING_STATES:
-            return 0
-        if run is None and self._on_loopback and not _is_submitting_host():
-            raise ServerUnreachable(
-                f"the server's address is {self._client.url}, which on this node means the node "
-                "itself. Start the server with --host 0.0.0.0, set STAGEWATCH_URL to an address "
-                f"that the nodes reach, and run `stagewatch slurm --resume {self._run_id}`"
-            )
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        if not self._server_answers() or self._is_resting():
+            return self._settle()
         workers = subprocess.Popen(self._srun())
-        next_look = 0.0
-        while workers.poll() is None and not self._terminated:
-            if not self._leaving and time.monotonic() > next_look:
-                next_look = time.monotonic() + LOOK_SECONDS
-                self._leave_if_due()
-            time.sleep(0.2)
-        # Requeueing brings a SIGTERM, which the commands that follow it must survive too.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        status = self._settle(attempts_before)
+        all_present = self._follow(workers)
+        status = self._settle()
+        if not all_present:
+            workers.terminate()  # Nothing runs, and a worker that hangs would keep the nodes.
         workers.wait()
         return status
+
+    def _server_answers(self) -> bool:
+        """Raises where the address has never worked, which no requeue would mend."""
+        elsewhere = self._on_loopback and not _is_submitting_host()
+        deadline = time.monotonic() + (0 if elsewhere else START_SECONDS)
+        while not self._muster.begin():
+            if self._terminated or time.monotonic() >= deadline or self._time_is_short():
+                if elsewhere or not (self._terminated or self._start.restarts):
+                    raise self._out_of_reach()
+                return False
+            time.sleep(1)
+        return True
+
+    def _out_of_reach(self) -> ServerUnreachable:
+        meaning = ", where that address means the node itself" if self._on_loopback else ""
+        return ServerUnreachable(
+            f"no server answers at {self._client.url} from {socket.gethostname()}{meaning}. "
+            "Start the server with --host 0.0.0.0, set STAGEWATCH_URL to an address that the "
+            f"nodes reach, and run `stagewatch slurm --resume {self._run_id}`"
+        )
+
+    def _is_resting(self) -> bool:
+        run = self._look_up()
+        return run is not None and run.state in RESTING_STATES
+
+    def _follow(self, workers: subprocess.Popen[bytes]) -> bool:
+        """Return when the workers or the job end, or with False when the run lacks a worker."""
+        next_look = 0.0
+        while workers.poll() is None and not self._terminated:
+            if (now := time.monotonic()) > next_look:
+                next_look = now + LOOK_SECONDS
+                try:
+                    self._leave_if_due()
+                    if missing := self._muster.given_up(now):
+                        log.info("The run has no worker on %s", ", ".join(sorted(missing)))
+                        return False
+                except StagewatchError as error:
+                    log.warning("%s", error)
+            time.sleep(0.2)
+        return True
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
@@ -79,18 +109,17 @@ class Batch:
         if self._on_loopback:
             worker += ["--address", "127.0.0.1"]
         options = ["--whole", "--cpu-bind=none", "--kill-on-bad-exit", "--wait=0", "--label"]
-        return ["srun", *options, *worker]
+        return ["srun", *options, "--export=ALL", *worker]
 
     def _leave_if_due(self) -> None:
-        try:
-            if reason := self._reason_to_leave():
-                log.info("Saving, to be requeued: %s", reason)
-                # It reaches every process of the step. Workers take it for SIGTERM, and all
-                # others ignore it, so the ranks live to save.
-                controller.call("scancel", "--signal=URG", self._job_id)
-                self._leaving = True
-        except StagewatchError as error:
-            log.warning("%s", error)
+        if not self._leaving and (reason := self._reason_to_leave()):
+            log.info("Saving, to be requeued: %s", reason)
+            self._leaving = True
+        if self._leaving:
+            # It reaches every process of the step. Workers take it for SIGTERM, and all others
+            # ignore it, so the ranks live to save. A worker that is still loading ignores it too,
+            # and so it is repeated.
+            controller.call("scancel", "--signal=URG", self._job_id)
 
     def _reason_to_leave(self) -> str | None:
         if self._time_is_short():
@@ -105,16 +134,18 @@ class Batch:
     def _time_is_short(self) -> bool:
         return time.monotonic() + LOOK_SECONDS + self._save_seconds > self._ends_at
 
-    def _settle(self, attempts_before: int | None) -> int:
+    def _settle(self) -> int:
+        # Requeueing brings a SIGTERM, which the commands that follow it must survive too.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         run, job = self._look_up(), controller.read_job(self._job_id)
         if run and run.state in RESTING_STATES:
-            log.info("The run is %s", run.state)
+            log.info("The run's state is %s", run.state)
             return int(run.state == "failed")
         if job.restarts > self._start.restarts:
             log.info("Slurm has requeued the job")
-        elif self._deserves_requeue(job, attempts_before):
+        elif self._deserves_requeue(job):
             log.info("Requeueing the job")
-            controller.call("scontrol", "requeue", self._job_id)
+            controller.insist("scontrol", "requeue", self._job_id)
         else:
             why = "its workers could not start" if job.running else "the job was cancelled"
             log.info("Cancelling the run: %s", why)
@@ -122,16 +153,14 @@ class Batch:
             return 1
         # Slurm takes this only of a pending job, and holds a requeued one back for two minutes.
         excluded = ",".join(sorted(self._excluded | self._quarantined()))
-        controller.call("scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={excluded}")
+        controller.insist("scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={excluded}")
         return 0
 
-    def _deserves_requeue(self, job: SlurmJob, attempts_before: int | None) -> bool:
+    def _deserves_requeue(self, job: SlurmJob) -> bool:
         """A requeue would bring even a cancelled job back, or repeat a broken one for ever."""
         if job.preempted or job.seconds_left == 0:
             return True
-        attempts = self._count_attempts()
-        got_going = attempts_before is None or attempts is None or attempts > attempts_before
-        return job.running and (self._leaving or got_going)
+        return job.running and (self._leaving or not self._muster.failed_to_start())
 
     def _quarantined(self) -> set[str]:
         with suppress(ServerUnreachable):
@@ -143,12 +172,6 @@ class Batch:
         """None while the server is away, which is no reason to give the run up."""
         with suppress(ServerUnreachable):
             return self._client.run(self._run_id)
-        return None
-
-    def _count_attempts(self) -> int | None:
-        """`Run.attempt` cannot tell a first attempt from none."""
-        with suppress(ServerUnreachable):
-            return len(self._client.attempts(self._run_id))
         return None
 
 

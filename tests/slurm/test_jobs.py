@@ -144,6 +144,19 @@ def test_a_job_moves_off_a_quarantined_node(slurm, cluster, tmp_path):
     assert slurm.call("squeue", "-h", f"--jobs={job}", "-o", "%x") == blamed.host
 
 
+def test_when_one_worker_is_stopped_the_run_saves_and_its_job_requeues(slurm, cluster, tmp_path):
+    client = cluster.client
+    cluster.environment |= {"SBATCH_EXPORT": "NONE", "SQUEUE_PARTITION": "urgent"}  # A profile's.
+    spec = script_spec(tmp_path, COUNTS_UNTIL_STOPPED, nodes=2)
+    run, job = submit(cluster, spec)
+    until(client, run, lambda: client.run(run).step > 3, "some steps")
+    ancestors = psutil.Process(rank_pids(client, run, 2)[1]).parents()
+    next(process for process in ancestors if "--run" in process.cmdline()).terminate()
+    until(client, run, lambda: slurm.field(job, "RestartCnt") == "1", "a requeue")
+    (saved,) = cluster.home.glob("checkpoints/*/script/step")
+    assert int(saved.read_text()) > 3
+
+
 @pytest.mark.parametrize("side", ["slurm", "stagewatch"])
 def test_cancelling_a_pending_job_on_either_side_cancels_both(slurm, cluster, tmp_path, side):
     run, job = submit(cluster, script_spec(tmp_path, "pass"), "--", "--hold")
@@ -153,6 +166,15 @@ def test_cancelling_a_pending_job_on_either_side_cancels_both(slurm, cluster, tm
         assert cluster.cli("cancel", run.id).returncode == 0
     rest(cluster.client, run, "cancelled")
     assert ended(slurm, job) == "CANCELLED"
+
+
+def test_a_run_is_cancelled_from_a_machine_that_slurm_does_not_serve(cluster, tmp_path):
+    run = cluster.client.submit(script_spec(tmp_path, "pass"), dedicated=True)
+    (tmp_path / "empty.conf").touch()
+    cluster.environment["SLURM_CONF"] = str(tmp_path / "empty.conf")
+    done = cluster.cli("cancel", run.id)
+    assert (done.returncode, done.stderr[:8]) == (0, "warning:")
+    assert cluster.client.run(run).state == "cancelled"
 
 
 def test_what_sbatch_refuses_leaves_no_run_waiting(cluster, tmp_path):

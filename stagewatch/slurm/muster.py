@@ -1,0 +1,60 @@
+"""Notices an allocation that stands idle because the run lacks some of its workers."""
+
+from contextlib import suppress
+
+from stagewatch.client import Client
+from stagewatch.errors import ServerUnreachable
+
+START_SECONDS = 600
+"""For the server to answer, and for all workers to load from a busy file system and register."""
+RETURN_SECONDS = 5
+"""For workers that were there before. It is the longest pause between two heartbeats."""
+
+
+class Muster:
+    def __init__(self, client: Client, run_id: str, nodes: set[str]) -> None:
+        self._client = client
+        self._run_id = run_id
+        self._nodes = nodes
+        self._attempts_before: int | None = None
+        self._short_since: float | None = None
+
+    def begin(self) -> bool:
+        """False while the server is away."""
+        self._attempts_before = self._count_attempts()
+        return self._attempts_before is not None
+
+    def failed_to_start(self) -> bool:
+        """Whether it is certain that no attempt has begun in this allocation."""
+        return self._attempts_before is not None and self._count_attempts() == self._attempts_before
+
+    def given_up(self, now: float) -> set[str]:
+        """The nodes whose workers the run has waited for in vain."""
+        missing = self._missing()
+        if not missing:
+            self._short_since = None
+        elif self._short_since is None:
+            self._short_since = now
+        elif now >= self._short_since + self._patience():
+            return missing
+        return set()
+
+    def _patience(self) -> float:
+        return START_SECONDS if self.failed_to_start() else RETURN_SECONDS
+
+    def _missing(self) -> set[str]:
+        """None while an attempt lives: its ranks may be training or saving without their worker."""
+        with suppress(ServerUnreachable):
+            if self._client.run(self._run_id).state == "queued":
+                return self._nodes - {
+                    worker.host
+                    for worker in self._client.workers()
+                    if worker.only_run == self._run_id and worker.state in ("ready", "quarantined")
+                }
+        return set()
+
+    def _count_attempts(self) -> int | None:
+        """`Run.attempt` cannot tell a first attempt from none."""
+        with suppress(ServerUnreachable):
+            return len(self._client.attempts(self._run_id))
+        return None
