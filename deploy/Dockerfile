@@ -34,5 +34,7 @@ RUN apt-get update \
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "$(ls /wheels/*.whl)[train]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where GKE's device plugin mounts the driver. A worker that did not find it would offer CPU slots.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 CMD ["worker"]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import pynvml
 
@@ -13,6 +14,8 @@ FEWEST_CPU_SLOTS = 8
 """CPU slots are for trying layouts out, so pipeline 2 x sequence 2 x tensor 2 should fit."""
 MOST_THREADS = 8
 """For a rank's CPU kernels. More only compete with data loaders."""
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,12 @@ def visible_gpus(installed: list[Device], selection: str | None) -> list[Device]
 def installed_gpus() -> list[Device]:
     try:
         pynvml.nvmlInit()
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+    except pynvml.NVMLError_LibraryNotFound:
+        return []
+    except pynvml.NVMLError_DriverNotLoaded as error:
+        # CPU nodes often share the GPU nodes' system image, and so have the library.
+        if _has_nvidia_card():
+            raise _broken_driver(error) from error
         return []
     except pynvml.NVMLError as error:
         raise _broken_driver(error) from error
@@ -89,6 +97,14 @@ def installed_gpus() -> list[Device]:
         raise _broken_driver(error) from error
     finally:
         pynvml.nvmlShutdown()
+
+
+def _has_nvidia_card() -> bool:
+    return any(
+        (device / "vendor").read_text().strip() == NVIDIA
+        and (device / "class").read_text().startswith(DISPLAY_CLASS)
+        for device in PCI_DEVICES.glob("*")
+    )
 
 
 def _broken_driver(error: Exception) -> StagewatchError:

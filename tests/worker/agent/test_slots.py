@@ -1,10 +1,12 @@
 import socket
 import uuid
 
+import pynvml
 import pytest
 
 from stagewatch.errors import StagewatchError
 from stagewatch.worker.agent import network
+from stagewatch.worker.agent import slots as slots_module
 from stagewatch.worker.agent.claims import Claims
 from stagewatch.worker.agent.slots import Device, take_slots, visible_gpus
 
@@ -27,6 +29,24 @@ def gpus():
 )
 def test_the_workers_own_selection_of_gpus_is_honoured(gpus, selection, expected):
     assert [gpu.selector for gpu in visible_gpus(gpus, selection)] == expected
+
+
+def test_a_card_whose_driver_is_not_loaded_gives_no_cpu_slots(monkeypatch, tmp_path):
+    def not_loaded():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+    def plug_in(address, vendor):
+        (tmp_path / address).mkdir()
+        (tmp_path / address / "vendor").write_text(f"{vendor}\n")
+        (tmp_path / address / "class").write_text("0x030200\n")
+
+    monkeypatch.setattr(pynvml, "nvmlInit", not_loaded)
+    monkeypatch.setattr(slots_module, "PCI_DEVICES", tmp_path)
+    plug_in("0000:02:00.0", "0x1a03")
+    assert slots_module.installed_gpus() == []
+    plug_in("0000:18:00.0", "0x10de")
+    with pytest.raises(StagewatchError, match="nvidia-smi"):
+        slots_module.installed_gpus()
 
 
 def test_workers_on_one_host_take_different_gpus_and_attempts_see_only_theirs(gpus):
