@@ -162,7 +162,7 @@ class NodeEvidence(Evidence):
 
 
 class Capture(Evidence):
-    stalled_seconds: float | None = None
+    stalled_seconds: float | None = Field(default=None, allow_inf_nan=False)
     """The time since the job's last progress. None for a healthy job, and in a pasted dump."""
     nodes: list[NodeEvidence] = Field(default_factory=list)
 

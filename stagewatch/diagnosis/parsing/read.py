@@ -16,6 +16,7 @@ from .lines import Label, labelled_lines
 from .nccl import LogReader
 
 _PY_SPY_FRAME = re.compile(r"(?::\d{1,9}|\.py)\)$", re.MULTILINE)
+_FENCE = re.compile(r"\s*```(?:json)?")
 _EXPECTED = (
     "Give the output of `py-spy dump` (text or JSON) or of faulthandler, a log with NCCL's "
     "`Watchdog caught collective operation timeout` lines, or an evidence bundle"
@@ -38,7 +39,9 @@ def read_evidence(sources: Iterable[tuple[str, str]]) -> Bundle:
     names, hint = [], None
     for name, text in sources:
         names.append(name)
-        text = text.removeprefix("\ufeff").removeprefix("```json").removesuffix("```\n")
+        text = text.removeprefix("\ufeff")
+        if fence := _FENCE.match(text):
+            text = text[fence.end() :].rstrip().removesuffix("```")
         if bundles.is_bundle(text):
             saved.append((name, bundles.read_bundle(name, text)))
             continue

@@ -20,6 +20,11 @@ def test_a_bundle_comes_back_whole():
     assert read_evidence([("saved", "\ufeff" + sorted_keys)]) == cycle()
 
 
+@pytest.mark.parametrize("form", ["```json\n{}\n```", "\r\n```\r\n{}\r\n```\r\n\r\n"])
+def test_a_bundle_in_a_code_fence_comes_back_whole(form):
+    assert read_evidence([("pasted", form.format(cycle().model_dump_json()))]) == cycle()
+
+
 def test_a_bundle_that_is_cut_short_gives_its_whole_captures():
     report = report_on(cycle().model_dump_json()[:-200])
     assert verdict(report) == ("wait_cycle", [0, 1], "likely")
@@ -45,10 +50,11 @@ def test_of_two_stalls_the_last_is_read():
     [
         (json.dumps({"version": BUNDLE_VERSION + 1, "captures": "new"}), "upgrade"),
         (cycle().model_dump_json().replace('"blocked"', '"lost"'), "calls.0.state"),
+        (job(rank(), stalled=1.5).model_dump_json().replace("1.5", "NaN"), "stalled_seconds"),
         (cycle().model_dump_json()[:300], "cut short"),
         ('{"version": 1, "captures": []}', "no capture"),
     ],
-    ids=["newer", "wrong value", "cut early", "empty"],
+    ids=["newer", "wrong value", "no number", "cut early", "empty"],
 )
 def test_a_bundle_that_cannot_be_read_says_why(text, message):
     with pytest.raises(StagewatchError, match=message):
