@@ -170,9 +170,13 @@ def test_one_frozen_rank_stands_out_among_4096(cluster, page):
 def test_warnings_and_lasting_waits_show_but_brief_waits_do_not(cluster, page):
     run = PretendRun(cluster.client, trainer_spec("uneven"))
     run.deliver(type="notice", kind="straggler", message="Rank 3 is slow.")
-    run.pulse({0: "waiting", 1: "waiting"}, idle={1: 60})
     page.goto(run.path)
-    expect(page.locator("#rank-counts .badge")).to_contain_text(["3 running", "1 waiting"])
+
+    def only_the_lasting_wait_shows():
+        run.pulse({0: "waiting", 1: "waiting"}, idle={1: 60})
+        return re.search("3 running.*1 waiting", page.locator("#rank-counts").text_content())
+
+    wait_for(only_the_lasting_wait_shows, "one waiting rank")
     expect(page.locator("#warning")).to_contain_text("Rank 3 is slow.")
 
 
