@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from stagewatch.addresses import is_loopback, server_url
@@ -127,7 +128,7 @@ class Batch:
             self._ends_at = time.monotonic() + controller.read_job(self._job_id).seconds_left
             if self._time_is_short():
                 return "the time limit is near"
-        if blamed := self._quarantined() & self._nodes:
+        if blamed := self._to_avoid() & self._nodes:
             return f"{', '.join(sorted(blamed))} is in quarantine"
         return None
 
@@ -152,7 +153,7 @@ class Batch:
             self._client.cancel(self._run_id)
             return 1
         # Slurm takes this only of a pending job, and holds a requeued one back for two minutes.
-        excluded = ",".join(sorted(self._excluded | self._quarantined()))
+        excluded = ",".join(sorted(self._excluded | self._to_avoid(self._muster.drained)))
         controller.insist("scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={excluded}")
         return 0
 
@@ -162,9 +163,9 @@ class Batch:
             return True
         return job.running and (self._leaving or not self._muster.failed_to_start())
 
-    def _quarantined(self) -> set[str]:
+    def _to_avoid(self, drained: Iterable[str] = ()) -> set[str]:
         with suppress(ServerUnreachable):
-            hosts = quarantined_hosts(self._client)
+            hosts = quarantined_hosts(self._client).union(drained)
             return controller.to_exclude(hosts, self._usable, len(self._nodes))
         return set()
 

@@ -9,6 +9,7 @@ START_SECONDS = 600
 """For the server to answer, and for all workers to load from a busy file system and register."""
 RETURN_SECONDS = 5
 """For workers that were there before. It is the longest pause between two heartbeats."""
+TAKING_RUNS = ("ready", "quarantined")
 
 
 class Muster:
@@ -18,6 +19,8 @@ class Muster:
         self._nodes = nodes
         self._attempts_before: int | None = None
         self._short_since: float | None = None
+        self.drained: set[str] = set()
+        """Nodes whose workers are there, but have been told to take no runs."""
 
     def begin(self) -> bool:
         """False while the server is away."""
@@ -25,7 +28,9 @@ class Muster:
         return self._attempts_before is not None
 
     def failed_to_start(self) -> bool:
-        """Whether it is certain that no attempt has begun in this allocation."""
+        """Whether it is certain that no attempt has begun here, and not for a drain's sake."""
+        if self.drained:
+            return False
         return self._attempts_before is not None and self._count_attempts() == self._attempts_before
 
     def given_up(self, now: float) -> set[str]:
@@ -46,11 +51,9 @@ class Muster:
         """None while an attempt lives: its ranks may be training or saving without their worker."""
         with suppress(ServerUnreachable):
             if self._client.run(self._run_id).state == "queued":
-                return self._nodes - {
-                    worker.host
-                    for worker in self._client.workers()
-                    if worker.only_run == self._run_id and worker.state in ("ready", "quarantined")
-                }
+                own = [w for w in self._client.workers() if w.only_run == self._run_id]
+                self.drained = {w.host for w in own if w.state == "draining"} & self._nodes
+                return self._nodes - {w.host for w in own if w.state in TAKING_RUNS}
         return set()
 
     def _count_attempts(self) -> int | None:

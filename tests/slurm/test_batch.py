@@ -102,6 +102,16 @@ def test_a_worker_that_never_registers_ends_the_job(commands, monkeypatch):
     assert server.cancelled
 
 
+def test_a_job_leaves_a_node_whose_worker_is_drained(commands, monkeypatch):
+    nodes = [controller.SlurmNode(name, 2, 0) for name in ("n1", "n2", "n3")]
+    monkeypatch.setattr(controller, "nodes_of", lambda _: nodes)
+    monkeypatch.setattr(muster, "RETURN_SECONDS", 0)
+    monkeypatch.setattr(batch, "LOOK_SECONDS", 0)
+    play_workers(monkeypatch, "import signal; signal.pause()")
+    assert Batch(Server(0, n1="ready", n2="draining"), "run", 1, 300, "").run() == 0
+    assert commands[-2:] == [REQUEUE, ("scontrol", "update", "JobId=7", "ExcNodeList=n2")]
+
+
 @pytest.mark.parametrize(
     ("attempts", "state", "n2", "waited", "missing"),
     [
