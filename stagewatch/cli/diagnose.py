@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from stagewatch.errors import StagewatchError
+from stagewatch.report.html import render_html
 
 from .forms import AsHtml, AsMarkdown, Form, Full
 from .options import AsJson
@@ -51,7 +52,12 @@ def diagnose(
     form = Form(full, as_json, markdown, html)
     if not paths and sys.stdin.isatty():
         print("Paste the dumps or the log, then press Ctrl-D.", file=sys.stderr)
-    form.show(diagnose_bundle(read_evidence(_sources(paths or [STANDARD_INPUT]))))
+    evidence = read_evidence(_sources(paths or [STANDARD_INPUT]))
+    report = diagnose_bundle(evidence)
+    form.show(
+        report,
+        lambda: render_html(report, bundle=evidence.model_dump_json(exclude_none=True).encode()),
+    )
 
 
 def _sources(paths: list[Path]) -> Iterator[tuple[str, str]]:

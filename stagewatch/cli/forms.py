@@ -1,12 +1,12 @@
 """The forms in which the commands print a report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 from stagewatch.errors import StagewatchError
-from stagewatch.report.html import render_html
 from stagewatch.report.markdown import render_markdown
 from stagewatch.report.model import Report
 from stagewatch.report.text import render_text
@@ -29,12 +29,13 @@ class Form:
         if self.json + self.markdown + self.html > 1:
             raise StagewatchError("give only one of --json, --markdown and --html")
 
-    def show(self, report: Report) -> None:
+    def show(self, report: Report, page: Callable[[], str]) -> None:
+        """`page` gives the HTML, which needs the evidence as well."""
         if self.json:
             display.print_json(report)
         elif self.markdown:
             print(render_markdown(report))
         elif self.html:
-            print(render_html(report))
+            print(page())
         else:
             display.terminal().print(render_text(report, full=self.full))

@@ -17,15 +17,15 @@ def report(
     form = Form(full, as_json, markdown, html)
     with connect() as client:
         reports = client.reports(run)
-    if not reports and as_json:
-        print("null")  # To a program, a run that never stalled is an answer.
-        return
-    if not reports:
-        raise StagewatchError(
-            f"{run} has not stalled, so it has no report; `stagewatch dump` captures its stacks"
-        )
-    stalls = [found for found in reports if found.trigger == "stall"]
-    form.show((stalls or reports)[-1])
+        if reports:
+            newest = ([found for found in reports if found.trigger == "stall"] or reports)[-1]
+            form.show(newest, lambda: client.report_html(newest.id))
+        elif as_json:
+            print("null")  # To a program, a run that never stalled is an answer.
+        else:
+            raise StagewatchError(
+                f"{run} has not stalled, so it has no report; `stagewatch dump` captures its stacks"
+            )
 
 
 def dump(
@@ -38,4 +38,5 @@ def dump(
     """Capture the stacks of all of a run's ranks now. The run goes on."""
     form = Form(full, as_json, markdown, html)
     with connect() as client:
-        form.show(client.dump(run))
+        captured = client.dump(run)
+        form.show(captured, lambda: client.report_html(captured.id))

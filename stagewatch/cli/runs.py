@@ -136,7 +136,16 @@ def metrics(
 ) -> None:
     """Print every point of a run's metrics as CSV, a row for each step."""
     with connect() as client:
+        _warn_of_unknown(client, run, names or [])
         if as_json:
             display.print_json(RunMetrics(series=client.metrics(run, *names or ())))
         else:
             client.export_metrics(run, sys.stdout, *names or ())
+
+
+def _warn_of_unknown(client: Client, run: str, names: list[str]) -> None:
+    """No error, since the run may log them yet."""
+    known = client.metric_names(run) if names else []
+    if unknown := [name for name in names if name not in known]:
+        has = printable(", ".join(known)) or "none"
+        print(f"warning: the run has no {', '.join(unknown)}; it has {has}", file=sys.stderr)

@@ -249,10 +249,13 @@ class Client:
                 series.times += part.times
         return whole
 
+    def metric_names(self, run: RunRef) -> list[str]:
+        known = self._items(views.MetricName, self._path(run, "metrics/names"))
+        return [metric.name for metric in known]
+
     def export_metrics(self, run: RunRef, file: IO[str], *names: str) -> None:
         """Write CSV: a row for each step, a column for each metric."""
-        known = self._items(views.MetricName, self._path(run, "metrics/names"))
-        columns = list(names) or [metric.name for metric in known]
+        columns = list(names) or self.metric_names(run)
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["step", *map(_never_a_formula, columns)])
         for page in self._metric_pages(run, columns):
@@ -291,6 +294,10 @@ class Client:
 
     def report(self, report_id: str) -> RunReport:
         return self._call(RunReport, "GET", f"/v1/reports/{quote(report_id, safe='')}")
+
+    def report_html(self, report_id: str) -> str:
+        """One self-contained page, which encloses the evidence."""
+        return self._connection.request("GET", f"/v1/reports/{quote(report_id, safe='')}/html").text
 
     def workers(self) -> list[views.Worker]:
         return list(self._items(views.Worker, "/v1/workers"))

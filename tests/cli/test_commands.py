@@ -101,6 +101,7 @@ def test_a_log_stays_text(cluster, run):
 
 def test_metrics_are_csv_that_a_spreadsheet_will_not_run(cluster, run):
     rows = list(csv.reader(cluster.cli("metrics", run.id, "loss", "=total").stdout.splitlines()))
+    assert "has no los; it has loss" in cluster.cli("metrics", run.id, "los").stderr
     assert rows[0] == ["step", "loss", "'=total"]
     assert (rows[1], rows[-1]) == (["1", "10.0", ""], ["5", "2.0", "5.0"])
 
@@ -117,7 +118,7 @@ def test_dump_pause_resume_cancel_and_delete(cluster, tmp_path):
     run = client.submit(script_spec(tmp_path, WORKS_FOR_EVER))
     until(client, run, lambda: client.run(run).step, "a step")
     assert "train.py" in cluster.cli("dump", run.id).stdout
-    assert "</html>" in cluster.cli("report", run.id, "--html").stdout
+    assert "data:application/json" in cluster.cli("report", run.id, "--html").stdout
     assert json.loads(cluster.cli("report", run.id, "--json").stdout)["trigger"] == "dump"
     assert json.loads(cluster.cli("pause", run.id, "--wait", "--json").stdout)["state"] == "paused"
     assert cluster.cli("resume", run.id, "--set", "script.ranks_per_node=64").returncode == 0

@@ -27,6 +27,10 @@ def test_a_folder(tmp_path):
     assert (report["cause"], report["culprits"][0]["rank"]) == ("data_stall", 2)
 
 
+def test_a_page_encloses_its_evidence():
+    assert "data:application/json" in diagnose("--html", piped="".join(DUMPS))
+
+
 @pytest.mark.parametrize("arguments", [[], ["-"], ["--full"], ["--markdown"], ["--html"]])
 def test_standard_input_in_each_form(arguments):
     assert "Process 102 is waiting for the data loader" in diagnose(
