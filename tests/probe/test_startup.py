@@ -90,6 +90,12 @@ def test_outside_stagewatch_a_script_is_left_alone(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["job.py"]
 
 
+def test_flight_recorder_is_turned_on_unless_the_job_has_chosen(node):
+    new, old = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    sizes = [node.environment(given).get(new) for given in ({}, {new: "0"}, {old: "9"})]
+    assert sizes == ["2000", "0", None]
+
+
 def test_an_existing_sitecustomize_still_runs(node, run, tmp_path):
     write_script(tmp_path / "site", "print('ran'); GREETING = 'hello'", "sitecustomize.py")
     script = "import sitecustomize; print(sitecustomize.GREETING)"

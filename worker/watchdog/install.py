@@ -29,6 +29,9 @@ def probe_environment(base: Mapping[str, str], path: Path, files: Path) -> dict[
     environment = {name: value for name, value in base.items() if name != layout.OWNER_VARIABLE}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(path), base.get("PYTHONPATH")]))
     environment[layout.FOLDER_VARIABLE] = str(files)
+    # Only Flight Recorder tells which NCCL calls are complete, and torch 2.10 leaves it off.
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in environment:  # Its older name.
+        environment.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # Torch 2.13's default.
     if yama_scope() == 1:
         environment[layout.TRACER_VARIABLE] = str(os.getpid())
     return environment
