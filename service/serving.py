@@ -27,6 +27,10 @@ def serve(host: str, port: int) -> None:
         service = open_service(settings)
         config = uvicorn.Config(
             create_app(service),
+            # Whatever else is installed: uvloop accepts too slowly while a fleet connects, and
+            # httptools puts no limit on a request's headers.
+            loop="asyncio",
+            http="h11",
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # Longer than any pause between a worker's heartbeats.

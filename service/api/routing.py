@@ -3,8 +3,8 @@
 import asyncio
 import codecs
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial, wraps
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import pydantic_core
@@ -31,6 +31,7 @@ LARGER_BODIES = {
 # Plain executors cost less than FastAPI's pool. With two, queued writers hold up no token check.
 _CHECKERS = ThreadPoolExecutor(8, "token")
 _WRITERS = ThreadPoolExecutor(1, "write")  # Writers take turns anyway.
+HOLD_SECONDS = 0.01
 
 
 class _BoundedRequest(Request):
@@ -70,8 +71,7 @@ class _GuardedRoute(APIRoute):
         limit = LARGER_BODIES.get(self.path, MAX_BODY_BYTES)
 
         async def guarded(request: Request) -> Response:
-            loop = asyncio.get_running_loop()
-            request.state.caller = await loop.run_in_executor(_CHECKERS, authenticate, request)
+            request.state.caller = await _outcome(_CHECKERS.submit(authenticate, request))
             bounded = _BoundedRequest(request.scope, request.receive)
             bounded.limit = limit
             return await handle(bounded)
@@ -84,10 +84,19 @@ def in_one_hop(route: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
     @wraps(route)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        call = partial(route, *args, **kwargs)
-        return await asyncio.get_running_loop().run_in_executor(_WRITERS, call)
+        return await _outcome(_WRITERS.submit(route, *args, **kwargs))
 
     return run
+
+
+async def _outcome(work: Future[T]) -> T:
+    """Holds the event loop still for a moment, which is all that most of this work takes.
+
+    A thread gives up the GIL at every statement. Beside a busy loop it would wait to get it back
+    each time, and the server would slow down just when a fleet needs it most.
+    """
+    wait([work], timeout=HOLD_SECONDS)
+    return work.result() if work.done() else await asyncio.wrap_future(work)
 
 
 def guarded_router(prefix: str, tag: str, *roles: params.Depends) -> APIRouter:
