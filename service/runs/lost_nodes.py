@@ -4,6 +4,8 @@ Such a worker's machine may be dead, which is not worth `kill_after` of waiting.
 off from the service alone, with its ranks in a healthy pause.
 """
 
+from dataclasses import replace
+
 from stagewatch.diagnosis import policy
 from stagewatch.diagnosis.evidence import Bundle
 from stagewatch.report.model import Report
@@ -44,4 +46,5 @@ def _could_restart(tx: Tx, settings: ServiceSettings, run_id: str) -> bool:
     """If not, ending an attempt that nobody can see gains nothing, and it may be training well."""
     demand = demand_of(tx.get(tables.runs, run_id), tx.now)
     owners = (run_id,) if demand.dedicated else (run_id, None)
-    return fits(demand, [node for node in ready_nodes(tx, settings) if node.only_run in owners])
+    usable = [node for node in ready_nodes(tx, settings) if node.only_run in owners]
+    return fits(demand, [replace(node, slots=node.free) for node in usable])

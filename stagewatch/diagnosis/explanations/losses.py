@@ -2,7 +2,7 @@
 
 import signal
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 
 from ..evidence import Capture, RankEvidence
 from ..findings import Finding
@@ -18,9 +18,9 @@ _LEFT_EARLY = (
 )
 
 
-def explain(capture: Capture, job: Job, awaited: Collection[int]) -> Iterator[Finding]:
+def explain(capture: Capture, job: Job, awaited: Container[int]) -> Iterator[Finding]:
     """A rank that ended well is a fault only if it is among the awaited."""
-    yield from _lost_nodes(capture, job, anyone_waits=bool(awaited))
+    yield from _lost_nodes(capture, job)
     if frozen := [rank for rank in job.ranks if rank.condition == "frozen"]:
         yield _of_frozen(frozen)
     exited: dict[int | None, list[Rank]] = defaultdict(list)
@@ -31,7 +31,7 @@ def explain(capture: Capture, job: Job, awaited: Collection[int]) -> Iterator[Fi
     yield from (_of_exited(ranks, code) for code, ranks in exited.items())
 
 
-def _lost_nodes(capture: Capture, job: Job, anyone_waits: bool) -> Iterator[Finding]:
+def _lost_nodes(capture: Capture, job: Job) -> Iterator[Finding]:
     nodes = [node for node in capture.nodes if not node.answered]
     if not nodes:
         return
@@ -46,10 +46,7 @@ def _lost_nodes(capture: Capture, job: Job, anyone_waits: bool) -> Iterator[Find
         else f"Nodes {listing(hosts)}{with_ranks} do not answer."
     )
     culprits = {rank: party(rank, "out of reach", None) for rank in lost}
-    # While the ranks that answer compute on their own, those out of reach may be doing the same.
-    seen = any(rank.condition == "live" and rank.evidence.joined for rank in job.ranks)
-    holds_up = anyone_waits or not seen
-    yield Finding("node_lost", summary, ADVICE["node_lost"], culprits, holds_up=holds_up)
+    yield Finding("node_lost", summary, ADVICE["node_lost"], culprits)
 
 
 def _of_frozen(ranks: list[Rank]) -> Finding:

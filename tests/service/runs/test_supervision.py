@@ -106,7 +106,7 @@ def test_a_lost_node_that_holds_the_others_up_is_named_and_replaced(api):
         pytest.param(120, {}, 100, id="the job trained on after the cut"),
         pytest.param(0, {}, 18, id="the pause is short"),
         pytest.param(20, {}, 20, id="the worker is lost during a short pause"),
-        pytest.param(0, {"calls": []}, 300, id="nobody waits for the worker"),
+        pytest.param(0, {"calls": []}, 150, id="nobody waits for the worker"),
         pytest.param(0, {"phase": "eval", "patience_left": 900}, 300, id="the pause was declared"),
     ],
 )
@@ -123,11 +123,20 @@ def test_a_worker_that_is_cut_off_in_a_healthy_pause_is_waited_for(api, cut_for,
     assert (run.state, run.view["attempt"]) == ("running", 1)
 
 
-def test_a_node_that_dies_long_after_its_worker_was_cut_off_is_given_up_at_kill_after(api):
-    run, a, b = two_nodes(api, watchdog={"kill_after": 60})
+@pytest.mark.parametrize(
+    ("cut_for", "evidence"),
+    [
+        pytest.param(120, {}, id="long after its worker was cut off"),
+        pytest.param(0, {"calls": []}, id="while the others wait unseen"),
+    ],
+)
+def test_a_node_that_dies_is_given_up_at_kill_after_at_the_latest(api, cut_for, evidence):
+    a, b = api.worker("a", 2), api.worker("b", 2)
+    run = api.start(script_spec(nodes=2, ranks=2, watchdog={"kill_after": 60}))
     b.cut_off = True
-    api.advance(120, step=8)
+    api.advance(cut_for, step=8)
     a.job.stall()
+    a.job.evidence_extras = evidence
     api.advance(75)
     assert run.state == "queued"
     assert "node_lost" in run.reason
@@ -135,14 +144,15 @@ def test_a_node_that_dies_long_after_its_worker_was_cut_off_is_given_up_at_kill_
 
 def test_a_lone_worker_that_is_cut_off_keeps_its_run_until_another_could_take_it(api):
     lone = api.worker("a", 4)
-    api.worker("small", 1)
     run = api.start(script_spec(ranks=4))
+    busy = api.worker("b", 4)
+    api.start(script_spec())
     lone.cut_off = True
     api.advance(100, step=8)
     assert (run.state, run.view["attempt"]) == ("stalled", 1)
-    spare = api.worker("b", 4)
+    busy.job.finish()
     api.advance(20)
-    assert spare.job.lease.attempt == 2
+    assert (busy.job.lease.run_id, busy.job.lease.attempt) == (run.id, 2)
 
 
 def test_a_node_that_never_answers_a_capture_does_not_hold_up_the_report(api):
