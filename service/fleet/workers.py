@@ -56,6 +56,8 @@ def register(tx: Tx, registration: Registration, caller: Token) -> str:
         )
     tx.update(workers, known.id, **values)
     if known.incarnation != registration.incarnation:
+        if known.only_run:  # Its job was requeued, and would be again for as long as it drains.
+            set_draining(tx, known, False)
         held = placements.update().where(placements.c.worker_id == known.id, ~placements.c.released)
         tx.execute(held.where(placements.c.pulse_at.is_not(None)), {"interrupted": True})
     return str(known.id)

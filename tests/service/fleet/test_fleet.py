@@ -1,3 +1,5 @@
+import pytest
+
 from tests.service.harness import script_spec, trainer_spec
 
 
@@ -125,3 +127,14 @@ def test_a_run_goes_back_to_the_worker_that_sees_its_checkpoints(api):
     run.do("resume")
     api.settle()
     assert home.job.lease.attempt == 3
+
+
+@pytest.mark.parametrize(("dedicated", "state"), [(True, "ready"), (False, "draining")])
+def test_a_drain_outlasts_a_restart_but_not_a_dedicated_workers_job(api, dedicated, state):
+    run = api.submit(script_spec(), dedicated=dedicated)
+    worker = api.worker(only_run=run.id if dedicated else None)
+    api.post("/v1/workers/w1/drain")
+    worker.register()
+    assert api.get("/v1/workers/w1")["state"] == "draining"
+    worker.register(incarnation="second")
+    assert api.get("/v1/workers/w1")["state"] == state
