@@ -163,9 +163,10 @@ def test_another_model_is_refused(plain, spec_with, tmp_path):
     assert "set model.heads to 4" in run.outcome.message
 
 
-def test_a_changed_digit_in_a_manifest_is_noticed(copy):
+@pytest.mark.parametrize("entry", ['"step":2', '"version":1'])
+def test_a_changed_digit_in_a_manifest_is_noticed(copy, entry):
     path = (folder := copy(2)) / "manifest.json"
-    path.write_text(path.read_text().replace('"step":2,', '"step":3,'))
+    path.write_text(path.read_text().replace(entry, f"{entry[:-1]}3"))
 
     with pytest.raises(DamagedCheckpointError, match="does not match manifest"):
         read_manifest(folder)

@@ -56,13 +56,13 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedCheckpointError(f"{MANIFEST_FILE} cannot be read: {error.strerror}") from error
     except ValueError as error:
         raise DamagedCheckpointError(f"{MANIFEST_FILE} is not JSON: {error}") from error
+    _verify_manifest(folder)
     version = data.get("version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise StagewatchError(
             f"the checkpoint {folder} has format version {version}, and this Stagewatch reads "
             f"up to {VERSION}; upgrade Stagewatch on this machine"
         )
-    _verify_manifest(folder)
     try:
         return Manifest.model_validate(data)
     except ValidationError as error:
