@@ -1,9 +1,7 @@
 """What every API route does first: check the token, then read a body of bounded size."""
 
-import asyncio
 import codecs
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,6 +14,7 @@ from stagewatch.protocol.requests import MAX_CODE_BYTES
 from stagewatch.protocol.views import Problem
 
 from .auth import authenticate
+from .lanes import Lane
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,10 +27,9 @@ LARGER_BODIES = {
     "/v1/workers/{worker_id}/evidence": 64 * MIB,
     "/v1/workers/{worker_id}/records": 32 * MIB,
 }
-# Plain executors cost less than FastAPI's pool. With two, queued writers hold up no token check.
-_CHECKERS = ThreadPoolExecutor(8, "token")
-_WRITERS = ThreadPoolExecutor(1, "write")  # Writers take turns anyway.
-HOLD_SECONDS = 0.01
+# With two lanes, queued writers hold up no token check.
+_CHECKERS = Lane(8, "token")
+_WRITERS = Lane(1, "write")  # Writers take turns anyway.
 
 
 class _BoundedRequest(Request):
@@ -71,7 +69,7 @@ class _GuardedRoute(APIRoute):
         limit = LARGER_BODIES.get(self.path, MAX_BODY_BYTES)
 
         async def guarded(request: Request) -> Response:
-            request.state.caller = await _outcome(_CHECKERS.submit(authenticate, request))
+            request.state.caller = await _CHECKERS.run(authenticate, request)
             bounded = _BoundedRequest(request.scope, request.receive)
             bounded.limit = limit
             return await handle(bounded)
@@ -84,19 +82,9 @@ def in_one_hop(route: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
     @wraps(route)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await _outcome(_WRITERS.submit(route, *args, **kwargs))
+        return await _WRITERS.run(route, *args, **kwargs)
 
     return run
-
-
-async def _outcome(work: Future[T]) -> T:
-    """Holds the event loop still for a moment, which is all that most of this work takes.
-
-    A thread gives up the GIL at every statement. Beside a busy loop it would wait to get it back
-    each time, and the server would slow down just when a fleet needs it most.
-    """
-    wait([work], timeout=HOLD_SECONDS)
-    return work.result() if work.done() else await asyncio.wrap_future(work)
 
 
 def guarded_router(prefix: str, tag: str, *roles: params.Depends) -> APIRouter:

@@ -10,6 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from stagewatch.service.store import tables
+from stagewatch.service.store.database import Database
 from tests.service.harness import script_spec
 from tests.support.cluster import TOKEN, Cluster
 from tests.support.waiting import wait_for
@@ -76,6 +77,21 @@ def test_racing_servers_and_workers_lease_no_slot_and_no_run_twice(tmp_path, dat
     leases = [lease for worker in workers for lease in worker.leases]
     assert set(Counter((lease["run_id"], lease["node_rank"]) for lease in leases).values()) == {1}
     assert {lease["run_id"] for lease in leases} == ids
+
+
+def test_readers_are_served_while_a_worker_waits_for_the_write_lock(tmp_path):
+    with Cluster(tmp_path) as cluster, ThreadPoolExecutor(1) as pool:
+        other = Database(f"sqlite:///{cluster.home}/stagewatch.db")
+
+        def post(path, **body):
+            return cluster.client.request("POST", path, body)
+
+        with other.write():
+            joining = pool.submit(RacingWorker, "w", post)
+            assert [cluster.client.workers() for _ in range(20)] == [[]] * 20
+            assert not joining.done()
+        other.close()
+        assert joining.result().id == cluster.client.workers()[0].id
 
 
 @pytest.mark.parametrize("table", [tables.attempts, tables.slot_claims])
