@@ -5,6 +5,7 @@ python -m benchmarks.probe [--rounds N]
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -12,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
+from stagewatch.worker.probe.operators import SHARDING_METHODS
 from stagewatch.worker.watchdog.history import TRANSFERS
 from stagewatch.worker.watchdog.install import IN_MEMORY
 from stagewatch.worker.watchdog.node import NodeWatch
@@ -20,10 +22,15 @@ from tests.watchdog.harness import forkrun, job_environment
 JOBS = Path(__file__).with_name("probe_jobs.py")
 STEP_SECONDS = 0.3
 TRIAL_ROWS = 96
-KINDS = ("collective", "transfer")
+PROFILE_SECONDS = 4
+SETTING_UP_CALLS = 40
+KINDS = ("sharding", "collective", "transfer")
+KIND_OF = dict.fromkeys(TRANSFERS, "transfer") | dict.fromkeys(
+    SHARDING_METHODS.values(), "sharding"
+)
 
 
-def run(job: str, rows: int, probed: bool) -> dict[str, float]:
+def run(job: str, rows: int, probed: bool, profiled: bool = False) -> dict[str, float]:
     """The job's own figures, with rank 0's calls and the watchdog's share of a core."""
     with (
         tempfile.TemporaryDirectory(dir=IN_MEMORY) as name,
@@ -36,20 +43,31 @@ def run(job: str, rows: int, probed: bool) -> dict[str, float]:
             stdout=output,
             stderr=output,
         )
-        started, used = time.monotonic(), time.process_time()
+        started, used, figures = time.monotonic(), time.process_time(), {}
         while process.poll() is None:
             node.pulse()
+            rank = node.rank_table.ranks.get(0)
+            if profiled and not figures and rank and rank.header.calls > SETTING_UP_CALLS:
+                figures["profile"] = profile_share(node)
             node.warnings()
             time.sleep(0.5)
-        figures = {"watchdog": (time.process_time() - used) / (time.monotonic() - started)}
+        figures["watchdog"] = (time.process_time() - used) / (time.monotonic() - started)
         if rank := node.rank_table.ranks.get(0):
-            counts = Counter(rank.name(record.op) in TRANSFERS for record in rank.records())
-            figures |= {"collective": counts[False], "transfer": counts[True]}
+            counts = Counter(KIND_OF.get(rank.name(r.op), "collective") for r in rank.records())
+            figures |= {kind: counts[kind] for kind in KINDS}
         output.seek(0)
         text = output.read()
     if process.returncode:
         raise SystemExit(text)
     return figures | json.loads(text.partition("figures ")[2].partition("\n")[0])
+
+
+def profile_share(node: NodeWatch) -> float:
+    """Of a core, for each rank, while a profile is taken: the watchdog's work and py-spy's."""
+    used = sum(os.times()[:4])
+    profile = node.profile(PROFILE_SECONDS).result()
+    assert all(rank.stacks for rank in profile.ranks), profile.notes
+    return (sum(os.times()[:4]) - used) / PROFILE_SECONDS / len(profile.ranks)
 
 
 def alternate(job: str, rows: int, rounds: int, *others: str) -> list[dict[str, float]]:
@@ -78,22 +96,18 @@ def main() -> None:
         print(f"A hook that records nothing adds {least * 1e6:.0f} µs to a collective, {caches}.")
     cost = {kind: probed[f"{kind} cold"] - bare[f"{kind} cold"] for kind in KINDS}
 
-    print(
-        "\n| Job | Collectives a step | Transfers a step | Step without (s) | Step with (s) ",
-        end="",
-    )
-    print(
-        "| Overhead from the cost per call | Watchdog's share of a core |\n|---" + "|--:" * 6 + "|"
-    )
+    columns = [f"{kind} calls a step" for kind in KINDS] + ["Step without (s)", "Step with (s)"]
+    columns += ["Overhead from the cost per call", "Watchdog", "A profile, for each rank"]
+    print(f"\n| Job | {' | '.join(columns)} |\n|---" + "|--:" * len(columns) + "|")
     rows = round(TRIAL_ROWS * STEP_SECONDS / run("pipeline", TRIAL_ROWS, probed=False)["step"])
     for job in ("pipeline", "zero_three"):
         bare, probed = alternate(job, rows, rounds)
         calls = {kind: probed[kind] / probed["steps"] for kind in KINDS}
         overhead = sum(calls[kind] * cost[kind] for kind in KINDS) / bare["step"]
-        print(
-            f"| {job} | {calls['collective']:.0f} | {calls['transfer']:.0f} | {bare['step']:.3f} "
-            f"| {probed['step']:.3f} | {overhead:.2%} | {probed['watchdog']:.1%} |"
-        )
+        cells = [job, *(f"{calls[kind]:.0f}" for kind in KINDS)]
+        cells += [f"{bare['step']:.3f}", f"{probed['step']:.3f}", f"{overhead:.2%}"]
+        cells += [f"{probed['watchdog']:.1%}", f"{run(job, rows, True, True)['profile']:.1%}"]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,10 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
+from stagewatch.worker.probe.layout import RING_SLOTS
+
 CALLS = 400
-STEPS = 12
+STEPS = 20
 ROWS = int(sys.argv[2])
 
 
@@ -22,10 +24,13 @@ def calls() -> dict[str, float]:
     tensor, gathered, weights = torch.ones(256), torch.ones(512), torch.ones(8, 1 << 19)
     transfer = dist.recv if dist.get_rank() else dist.send
     kinds: dict[str, Callable[[], object]] = {
-        "collective": lambda: dist.all_gather_into_tensor(gathered, tensor),
+        "sharding": lambda: dist.all_gather_single(gathered, tensor),
+        "collective": lambda: dist.all_reduce(tensor),
         "transfer": lambda: transfer(tensor, 1 - dist.get_rank()),
     }
     figures = {}
+    for _ in range(RING_SLOTS):  # As in a long job, each record then replaces an old one.
+        kinds["transfer"]()
     for kind, call in kinds.items():
         # In a real job, the work between two calls has emptied the processor's caches.
         for caches, work in (("warm", lambda: None), ("cold", lambda: weights.add_(1))):
@@ -47,7 +52,7 @@ def empty_hook() -> dict[str, float]:
     """What any hook in the dispatcher costs that is written in Python."""
     from stagewatch.worker.probe import operators
 
-    operator = torch.ops.c10d._allgather_base_.default
+    operator = torch.ops.c10d.allreduce_.default
     operators.intercept(operator, lambda proceed, args: proceed(*args))
     return calls()
 

@@ -86,7 +86,7 @@ def test_calls_are_recorded_whole(tmp_path):
 def oddities(tmp_path_factory):
     """One launch for several tests, with a Flight Recorder that forgets quickly."""
     names = ["refused", "old_calls_that_nobody_waits_for", "released", "two_backends"]
-    names += ["compiled_transfer", "graphed"]
+    names += ["sharded", "traced", "compiled_transfer", "graphed"]
     folder = tmp_path_factory.mktemp("oddities")
     results, ranks, _ = run(folder, names, TORCH_FR_BUFFER_SIZE="6")
     return SimpleNamespace(results=results, ranks=ranks, folder=folder)
@@ -95,6 +95,20 @@ def oddities(tmp_path_factory):
 def test_a_call_that_torch_refuses_is_not_counted(oddities):
     for rank, transfer in zip(oddities.ranks, ("send", "recv"), strict=True):
         assert [(c.op, c.seq) for c in calls_in("refused", rank)] == [(transfer, 1), ("barrier", 1)]
+
+
+def test_each_way_to_gather_or_scatter_shards_is_recorded_once(oddities):
+    calls = calls_in("sharded", oddities.ranks[0])
+    gather, scatter = ("all_gather_into_tensor", 3, 6), ("reduce_scatter_tensor", 6, 3)
+    assert [(call.op, call.numel_in, call.numel_out) for call in calls] == [
+        *(gather, scatter, gather, scatter, gather, gather),
+        ("reduce_scatter_tensor_coalesced", 6, 3),
+    ]
+    assert all(call.duration is not None for call in calls)
+
+
+def test_a_call_that_is_only_traced_is_not_counted(oddities):
+    assert calls_in("traced", oddities.ranks[0]) == []
 
 
 def test_calls_that_flight_recorder_has_forgotten_are_done_once_a_later_one_is(oddities):
@@ -139,7 +153,7 @@ def test_a_group_that_gets_a_destroyed_ones_name_has_a_history_of_its_own():
 
 @pytest.mark.slow
 def test_frameworks_are_seen_and_compute_exactly_what_they_do_without_the_probe(tmp_path):
-    names = ["plain", "transfers", "ddp", "fsdp", "dtensor", "compiled", "zero_three"]
+    names = ["plain", "sharded", "transfers", "ddp", "fsdp", "dtensor", "compiled", "zero_three"]
     results, (rank, _), warnings = run(tmp_path / "probed", names)
     assert results == run(tmp_path / "bare", names, probed=False)[0]
     assert len(results) == 2 * len(names)

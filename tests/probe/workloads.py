@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ import threading
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
@@ -40,6 +42,31 @@ def transfers():
     for work in dist.batch_isend_irecv([dist.P2POp(*end, 1 - rank, group) for end in ends]):
         work.wait()
     return tensor
+
+
+def sharded():
+    """By the methods' two names, and from C++ as compiled code does."""
+    part, whole, world = torch.ones(3) + rank, torch.ones(6), dist.group.WORLD
+    dist.all_gather_single(whole, part)
+    dist.reduce_scatter_single(part, whole, async_op=True).wait()
+    world._allgather_base(whole, part).wait()
+    world._reduce_scatter_base(part, whole).wait()
+    native = torch.ops._c10d_functional
+    for group in (world, world.group_name):
+        functional.wait_tensor(native.all_gather_into_tensor_out(part, 2, group, out=whole))
+    functional.wait_tensor(native.reduce_scatter_tensor_out(whole, "sum", 2, world, out=part))
+    return part
+
+
+def traced():
+    """Only rank 0 traces, so a recorded call would look like a mismatch."""
+    if rank == 0:
+        importlib.import_module("torch.distributed._tools.fake_collectives")
+        with FakeTensorMode():
+            dist.all_gather_single(torch.ones(4), torch.ones(2), async_op=True)
+            dist.all_reduce(torch.ones(2), async_op=True)
+            dist.isend(torch.ones(2), 1)
+    return torch.ones(1)
 
 
 def refused():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -35,10 +36,15 @@ class CallHooks:
         for collective in operators.collectives():
             around = functools.partial(self._collective, collective)
             operators.intercept(collective.operator, around)
-        # Sends and receives start in Python, where a hook costs less, unless they are compiled.
-        for method, op in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
-            around = functools.partial(self._transfer, rank.name(op), method == op)
-            operators.patch(dist.ProcessGroup, method, around)
+        if gather := operators.functional_gather():
+            operators.intercept(gather, self._functional_gather)
+        for method, op in operators.SHARDING_METHODS.items():
+            if hasattr(dist.ProcessGroup, method):
+                self._hook_method(method, self._begin_sharding, op)
+        # Sends and receives start in Python too, unless they are compiled.
+        self._hook_method("send", self._begin_transfer, "send")
+        self._hook_method("recv", self._begin_transfer, "recv")
+        self._hook_method("recv_anysource", self._begin_transfer, "recv")
         # Private, but the only sign of where a batch of calls begins and ends.
         operators.patch(dist.ProcessGroup, "_start_coalescing", self._start_batch)
         operators.patch(dist.ProcessGroup, "_end_coalescing", self._end_batch)
@@ -92,25 +98,50 @@ class CallHooks:
         if work is not None:
             self._waits.expect_outputs(call, work, _flatten(outputs))
 
-    def _transfer(self, op: int, has_peer: bool, proceed: Proceed, args: Any) -> Any:
-        """The most frequent hook, so it does without the detour through `safely`."""
-        call = None
-        try:
-            if self._rank.recording:
-                call = self._begin_transfer(op, has_peer, args)
-        except Exception as error:
-            self._rank.give_up(error)
+    def _functional_gather(self, proceed: Any, args: Any) -> Any:
+        rank, output = self._rank, proceed.keywords["out"]
+        call = rank.safely(self._begin_functional_gather, output, args)
         if call is None:
             return proceed(*args)
-        work = self._issue(call, proceed, args)
-        try:
-            self._issued(call, work)
-        except Exception as error:
-            self._rank.give_up(error)
-        return work
+        result = self._issue(call, proceed, args)
+        rank.safely(self._waits.expect_outputs, call, None, [output])
+        return result
 
-    def _begin_transfer(self, op: int, has_peer: bool, args: Any) -> Call | None:
-        tensor = args[1][0]
+    def _begin_functional_gather(self, output: Any, args: Any) -> Call | None:
+        op = self._rank.name("all_gather_into_tensor")
+        return self._begin_sharding(op, (operators.group_named(args[2]), output, args[0]))
+
+    def _hook_method(self, method: str, begin: Callable[[int, Any], Call | None], op: str) -> None:
+        """The most frequent hooks, so they do without the detour through `safely`."""
+        rank, number = self._rank, self._rank.name(op)
+
+        def around(proceed: Proceed, args: Any) -> Any:
+            try:
+                call = begin(number, args) if rank.recording else None
+            except Exception as error:
+                rank.give_up(error)
+                call = None
+            if call is None:
+                return proceed(*args)
+            work = self._issue(call, proceed, args)
+            try:
+                self._issued(call, work)
+            except Exception as error:
+                rank.give_up(error)
+            return work
+
+        operators.patch(dist.ProcessGroup, method, around)
+
+    def _begin_sharding(self, op: int, args: Any) -> Call | None:
+        process_group, output, tensor = args[:3]
+        if (group := self._group_for(process_group, tensor)) is None:
+            return None
+        sizes = (tensor.numel(), output.numel(), self._rank.name(tensor.dtype))
+        return self._rank.begin(group.collectives, op, -1, sizes, self._flags(group, tensor))
+
+    def _begin_transfer(self, op: int, args: Any) -> Call | None:
+        """The arguments are the group, the tensors, the peer unless it may be any, and the tag."""
+        tensor, has_peer = args[1][0], len(args) > 3
         if (group := self._group_for(args[0], tensor)) is None:
             return None
         rank, numel = self._rank, tensor.numel()
@@ -158,7 +189,7 @@ class CallHooks:
 
     def _group_for(self, process_group: Any, tensor: Any) -> Group | None:
         """None for a call that is not to be counted."""
-        if tensor.is_meta:  # The compiler is tracing.
+        if operators.is_traced(tensor):
             return None
         group = self._groups.find(process_group)
         if group is None:
@@ -180,6 +211,8 @@ def _flatten(tensors: Any) -> list[Any]:
 
 def _numel(tensors: list[Any]) -> int:
     """-1 for what a rank other than the root does not pass."""
+    if len(tensors) == 1:
+        return int(tensors[0].numel())
     return sum(tensor.numel() for tensor in tensors) if tensors else -1
 
 

@@ -5,26 +5,26 @@ from __future__ import annotations
 import functools
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .rank import Rank
     from .ring import Channel
 
 
-class Group(NamedTuple):
-    number: int
-    ranks: list[int]
-    only_gloo: bool
-    on_cpu: Group | None = None
-    """With `cpu:gloo,cuda:nccl`, the calls on the CPU keep an order of their own: a thread that
-    saves a checkpoint makes them between the main thread's, at other points on each rank."""
-    one_communicator: bool = False
-    """Its plain sends and receives do not get a communicator for each pair of ranks."""
+class Group:
+    __slots__ = ("collectives", "number", "on_cpu", "one_communicator", "only_gloo", "ranks")
 
-    @property
-    def collectives(self) -> Channel:
-        return (self.number, -1, -1, 0)
+    def __init__(self, number: int, ranks: list[int], only_gloo: bool) -> None:
+        self.number = number
+        self.ranks = ranks
+        self.only_gloo = only_gloo
+        self.collectives: Channel = (number, -1, -1, 0)
+        self.on_cpu: Group | None = None
+        """With `cpu:gloo,cuda:nccl`, the calls on the CPU keep an order of their own: a thread
+        that saves a checkpoint makes them among the main thread's, at other points on each rank."""
+        self.one_communicator = False
+        """Its plain sends and receives do not get a communicator for each pair of ranks."""
 
 
 class Groups:
@@ -68,8 +68,9 @@ class Groups:
         eager = device is not None
         one = eager and sys.modules["torch"].__version__ >= (2, 8)
         number = note(name=label, backend=backend, eager=eager, one_communicator=one)
-        self._known[name] = Group(number, ranks, backend == "gloo", on_cpu, one)
-        return self._known[name]
+        group = self._known[name] = Group(number, ranks, backend == "gloo")
+        group.on_cpu, group.one_communicator = on_cpu, one
+        return group
 
     def miss_call(self, name: str) -> None:
         """The group has a call that is not counted, so its numbers may differ between ranks."""

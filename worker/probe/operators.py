@@ -1,7 +1,7 @@
 """Where the probe reaches into torch's dispatcher and compiler, by their private names.
 
-Collectives are caught in the dispatcher, because DDP's reducer and functional collectives never
-pass through Python. Torch has no public hook there.
+Most collectives are caught in the dispatcher, because DDP's reducer and functional collectives
+never pass through Python. Torch has no public hook there.
 """
 
 from __future__ import annotations
@@ -11,16 +11,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 NAMES = {
     "allreduce_": "all_reduce",
     "allreduce_coalesced_": "all_reduce_coalesced",
     "allgather_": "all_gather",
-    "_allgather_base_": "all_gather_into_tensor",
     "allgather_coalesced_": "all_gather_coalesced",
     "allgather_into_tensor_coalesced_": "all_gather_into_tensor_coalesced",
     "reduce_scatter_": "reduce_scatter",
-    "_reduce_scatter_base_": "reduce_scatter_tensor",
     "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
     "alltoall_": "all_to_all",
     "alltoall_base_": "all_to_all_single",
@@ -31,6 +30,13 @@ NAMES = {
     "barrier": "barrier",
     "monitored_barrier_": "monitored_barrier",
 }
+SHARDING_METHODS = {
+    "_allgather_base": "all_gather_into_tensor",
+    "all_gather_single": "all_gather_into_tensor",
+    "_reduce_scatter_base": "reduce_scatter_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+}
+"""FSDP and ZeRO call these for every layer, from Python, where a hook costs half as much."""
 
 Proceed = Callable[..., Any]
 
@@ -69,6 +75,22 @@ def functional_wait() -> Any:
     return torch.ops._c10d_functional.wait_tensor.default
 
 
+def functional_gather() -> Any:
+    """The one operator that gathers into a tensor from C++, for compiled code. None before 2.4."""
+    gather = getattr(torch.ops._c10d_functional, "all_gather_into_tensor_out", None)
+    return gather and gather.default
+
+
+def group_named(group: Any) -> Any:
+    """Functional collectives take a group, or its name."""
+    return _native._distributed_c10d._resolve_process_group(getattr(group, "group_name", group))
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether it only has a shape, so that no call on it is really made."""
+    return bool(tensor.is_meta or (type(tensor) is not torch.Tensor and is_fake(tensor)))
+
+
 def functional_transfers() -> list[Any]:
     """The sends and receives of compiled code. Only the newest torch has them."""
     functional = torch.ops._c10d_functional
@@ -80,8 +102,8 @@ def intercept(operator: Any, around: Callable[..., Any]) -> None:
     """Have `around(proceed, args)` run for each use of the operator on real tensors."""
     redispatch = operator.redispatch
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        return around(functools.partial(redispatch, keys & _BELOW_HOOK), args)
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(functools.partial(redispatch, keys & _BELOW_HOOK, **kwargs), args)
 
     if operator.namespace not in _libraries:
         _libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import json
 import math
 import os
@@ -43,7 +44,9 @@ class Rank:
         self._notes = self._open("notes")
         self._note_count = 0
         self._lock = threading.RLock()
-        self._names: dict[object, int] = {}
+        self.name = functools.lru_cache(maxsize=None)(self._name)
+        """The number of the note that names an operation, a dtype or a mark."""
+        self._noted_threads: set[int] = set()
         self._threads = threading.local()
         self._sites = Sites(self.note)
         self._marked: Phase = ("", math.nan)
@@ -102,12 +105,8 @@ class Rank:
         if self._owned:
             write_whole(f"{self._stem}.{kind}", **content)
 
-    def name(self, thing: object) -> int:
-        """The number of the note that names an operation or a dtype."""
-        number = self._names.get(thing)
-        if number is None:
-            number = self._names[thing] = self.note("name", name=str(thing).removeprefix("torch."))
-        return number
+    def _name(self, thing: object) -> int:
+        return self.note("name", name=str(thing).removeprefix("torch."))
 
     def begin(
         self, channel: Channel, op: int, peer: int, sizes: tuple[int, int, int], flags: int
@@ -118,7 +117,8 @@ class Rank:
             if (key := (id(error), summarize(error))) != self._handling:
                 self._handling = key
                 self.write("handling", **describe(error))
-        return self.ring.begin(channel, op, peer, sizes, flags, self._thread(), self._sites.here())
+        thread = getattr(self._threads, "native", None) or self._meet_thread()
+        return self.ring.begin(channel, op, peer, sizes, flags, thread, self._sites.here())
 
     def set_joined(self, state: layout.Joined) -> None:
         self.ring.set("joined", layout.JOINED.index(state))
@@ -187,13 +187,11 @@ class Rank:
             self.ring.set_phase(phases[-1][0])
             self.ring.set("patience_until", max(ends, default=math.nan))
 
-    def _thread(self) -> int:
-        native: int | None = getattr(self._threads, "native", None)
-        if native is None:
-            native = self._threads.native = threading.get_native_id()
-            if ("thread", native) not in self._names:  # Native threads lose their locals.
-                note = self.note("thread", ident=threading.get_ident(), native=native)
-                self._names["thread", native] = note
+    def _meet_thread(self) -> int:
+        native = self._threads.native = threading.get_native_id()
+        if native not in self._noted_threads:  # Native threads lose their locals.
+            self._noted_threads.add(native)
+            self.note("thread", ident=threading.get_ident(), native=native)
         return native
 
     def _open(self, kind: str) -> int:

@@ -131,7 +131,9 @@ class Ring:
             seq = self._seqs[channel] = self._seqs.get(channel, 0) + 1
             slot = number % RING_SLOTS
             if (old := self._slots[slot]) is not None:
-                self._evict(old)
+                source, old.offset = old.offset, None
+                if old.state != DONE or self._seqs[old.channel] == old.seq:
+                    self._keep(old, source)
             at = RECORDS_AT + slot * RECORD_SIZE
             call = self._slots[slot] = Call(channel, flags, clock, at, seq)
             self._memory[at : at + RECORD_SIZE] = RECORD.pack(
@@ -146,19 +148,21 @@ class Ring:
 
     def block(self, call: Call) -> None:
         """This thread waits for the call."""
-        if call.state != DONE:
-            now = monotonic()
-            if call.state != QUEUED and (at := call.offset) is not None:
-                self._doubles[(at + AWAITED_AT) // 8] = now
-            self._set_state(call, BLOCKED)
-            if get_ident() == self._main_ident:
-                self._header[BLOCKED_SINCE] = now
+        if call.state == DONE:
+            return
+        now = monotonic()
+        with self._lock:
+            if (at := call.offset) is not None:
+                if call.state != QUEUED:
+                    self._doubles[(at + AWAITED_AT) // 8] = now
+                self._memory[at] = BLOCKED
+            call.state = BLOCKED
+        if get_ident() == self._main_ident:
+            self._header[BLOCKED_SINCE] = now
 
     def release(self, call: Call) -> None:
         """This thread goes on, and the call is not known to be complete."""
-        if call.state == BLOCKED:
-            self._set_state(call, ISSUED)
-        self._stop_waiting(monotonic())
+        self._go_on(call, ISSUED if call.state == BLOCKED else None)
 
     def fail(self, call: Call) -> None:
         """The call, or the wait for it, has raised."""
@@ -168,24 +172,14 @@ class Ring:
 
     def finish(self, call: Call) -> None:
         """The wait for the call has returned."""
-        now = monotonic()
-        self._stop_waiting(now)
-        if call.state == DONE:
-            return
-        self._header[call.clock] = now
-        with self._lock:
-            call.state = QUEUED if call.flags & ON_DEVICE else DONE
-            if (at := call.offset) is not None:
-                self._doubles[(at + LEFT_AT) // 8] = now
-                self._memory[at] = call.state
+        self._go_on(call, QUEUED if call.flags & ON_DEVICE else DONE)
 
     def retract(self, call: Call) -> None:
         """The backend refused the call, so no other rank will count it."""
-        self._stop_waiting(monotonic())
         with self._lock:
             if self._seqs[call.channel] == call.seq:
                 self._seqs[call.channel] -= 1
-            self._set_state(call, EMPTY)
+            self._go_on(call, EMPTY)
 
     def name_source(self, call: Call, peer: int) -> None:
         """Count a receive from any source among those from the rank that answered it."""
@@ -202,18 +196,22 @@ class Ring:
                 record = layout.Record(*RECORD.unpack_from(self._memory, at))._replace(**changes)
                 self._memory[at : at + RECORD_SIZE] = RECORD.pack(*record)
 
-    def _set_state(self, call: Call, state: int) -> None:
+    def _go_on(self, call: Call, state: int | None) -> None:
+        """This thread no longer waits. A call that is done stays so."""
+        now, header = monotonic(), self._header
+        if get_ident() == self._main_ident and (since := header[BLOCKED_SINCE]) <= now:  # Not NaN.
+            header[BLOCKED_SINCE] = nan
+            header[BLOCKED_SECONDS] += now - since
         with self._lock:
-            call.state = state
-            if call.offset is not None:
-                self._memory[call.offset] = state
-
-    def _stop_waiting(self, now: float) -> None:
-        if get_ident() == self._main_ident:
-            since = self._header[BLOCKED_SINCE]
-            if since <= now:  # Not NaN.
-                self._header[BLOCKED_SINCE] = nan
-                self._header[BLOCKED_SECONDS] += now - since
+            if state is None or call.state == DONE:
+                return
+            call.state, at = state, call.offset
+            if state >= QUEUED:
+                header[call.clock] = now
+                if at is not None:
+                    self._doubles[(at + LEFT_AT) // 8] = now
+            if at is not None:
+                self._memory[at] = state
 
     def _worth(self, call: Call | None) -> int:
         """How much a diagnosis needs an old call."""
@@ -227,8 +225,8 @@ class Ring:
         # A channel's last call tells how far it has come. Tags may be countless, so theirs go.
         return int(tag <= 0 and self._seqs[call.channel] == call.seq)
 
-    def _evict(self, call: Call) -> None:
-        source, call.offset = call.offset, None
+    def _keep(self, call: Call, source: int | None) -> None:
+        """Move a record that is about to be overwritten, if it is worth more than another."""
         if source is None or not (worth := self._worth(call)):
             return
         tries = range(self._next_kept, self._next_kept + KEEPING_TRIES)
