@@ -13,10 +13,14 @@ from stagewatch.imports import lasting_imports
 LONGEST_FIRST = (
     "tests/slurm/",
     "tests/install/",
+    "tests/service/api/test_fuzzing.py",
+    "tests/slowness/test_real_jobs.py",
     "tests/hangs/",
     "tests/e2e/",
     "tests/watch/",
     "tests/engine/",
+    "tests/docs/",
+    "tests/service/dashboard/",
     "tests/cli/",
 )
 LISTED_FROM_SECONDS = 5
