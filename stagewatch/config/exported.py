@@ -42,8 +42,8 @@ def _lost(arch: Architecture, config: dict[str, Any]) -> list[str]:
     except SpecError:
         return ["experts"]
     keys = [field.name for field in fields(arch) if field.name not in _UNCOMPARED]
-    is_phi = config["model_type"] == "phi3"  # It alone has longrope, and no other scaling.
-    unknown = arch.rope_scaling and (arch.rope_scaling.type == "longrope") != is_phi
+    scalings = FAMILIES[back.family].scalings
+    unknown = arch.rope_scaling and arch.rope_scaling.type not in scalings
     return [
         key
         for key in keys
@@ -74,8 +74,6 @@ def _config(arch: Architecture, name: FamilyName, model: ModelSpec) -> dict[str,
         config["sliding_window"] = values["max_positions"]  # Gemma builds that mask regardless.
     if arch.experts and model.router_loss:
         config["router_aux_loss_coef"] = model.router_loss
-    dropouts = {"attention_dropout": model.attention_dropout}
-    if name == "gpt2":
-        dropouts = dict.fromkeys(("embd_pdrop", "resid_pdrop"), model.dropout)
-        dropouts["attn_pdrop"] = model.attention_dropout
-    return config | dropouts | {"initializer_range": model.init_std}
+    on_branches, on_attention = family.dropouts
+    config |= dict.fromkeys(on_branches, model.dropout) | {on_attention: model.attention_dropout}
+    return config | {"initializer_range": model.init_std}

@@ -39,6 +39,12 @@ class Family:
     """Whether `attention_bias` covers the output's projection too."""
     stored: Literal["plain", "transposed", "by_head"] = "plain"
     """A layer's matrices as [in, out]; or queries, keys and values joined head by head."""
+    scalings: tuple[str, ...] = ("linear", "llama3", "yarn")
+    """The types of `rope_scaling` that it has."""
+    dropouts: tuple[tuple[str, ...], str] = ((), "attention_dropout")
+    """Where its config.json has `dropout`, and where `attention_dropout`."""
+    own_code: bool = False
+    """Its models were published with code in `auto_map`, which transformers has since."""
 
 
 _KEYS = {
@@ -145,6 +151,7 @@ FAMILIES: dict[FamilyName, Family] = {
         traits=replace(_LAYER_NORMS, rotary=False),
         defaults=_BIASES | {"activation": "gelu_tanh"},
         stored="transposed",
+        dropouts=(("embd_pdrop", "resid_pdrop"), "attn_pdrop"),
     ),
     "gpt_neox": Family(
         "GPTNeoXForCausalLM",
@@ -226,6 +233,8 @@ FAMILIES: dict[FamilyName, Family] = {
         modules=_MODULES
         | {f"attn.{part}": "self_attn.qkv_proj" for part in "qkv"}
         | {f"mlp.{part}": "mlp.gate_up_proj" for part in ("gate", "up")},
+        scalings=("longrope",),
+        own_code=True,
     ),
     "mixtral": Family(
         "MixtralForCausalLM",

@@ -151,7 +151,7 @@ def _unsupported(theirs: Architecture, config: dict[str, Any]) -> Iterator[Probl
         "attention_bias": (theirs.attention_bias,),
         "mlp_bias": (theirs.mlp_bias,),
     }
-    if theirs.family == "phi3":  # Published with its own code, which transformers has since.
+    if family.own_code:
         del neutral["auto_map"]
     for key, values in neutral.items():
         if key not in family.keys.values() and config.get(key) not in (None, *values):
