@@ -23,32 +23,32 @@ def exported(model: ModelSpec) -> tuple[Architecture, dict[str, Any]]:
     arch = architecture(model)
     if arch.embedding_norm:  # It is folded into the table, which the head can then not share.
         arch = replace(arch, embedding_norm=False, tied_embeddings=False)
-    lost = []
+    faults = []
     for name in (arch.family, *(name for name in FAMILIES if name != arch.family)):
         config = _config(arch, name, model)
-        lost.append(_lost(arch, config))
-        if not lost[-1]:
+        faults.append(_fault(arch, config))
+        if not faults[-1]:
             return replace(arch, family=name), config
     raise NoSuchFamilyError(
-        f"transformers has no model with this mix of traits: its {arch.family} lacks "
-        + ", ".join(f"model.{key}" for key in lost[0])
+        f"transformers has no model with this mix of traits: its {arch.family} {faults[0]}"
     )
 
 
-def _lost(arch: Architecture, config: dict[str, Any]) -> list[str]:
-    """The keys that do not come back when the config is read again."""
+def _fault(arch: Architecture, config: dict[str, Any]) -> str | None:
+    """Why the model does not come back when the config is read again."""
     try:
         back = architecture(read_config(config))
-    except SpecError:
-        return ["experts"]
+    except SpecError as error:
+        return f"could not be loaded again ({error.errors[0].message})"
     keys = [field.name for field in fields(arch) if field.name not in _UNCOMPARED]
     scalings = FAMILIES[back.family].scalings
     unknown = arch.rope_scaling and arch.rope_scaling.type not in scalings
-    return [
-        key
+    lost = [
+        f"model.{key}"
         for key in keys
         if getattr(arch, key) != getattr(back, key) or (key == "rope_scaling" and unknown)
     ]
+    return f"lacks {', '.join(lost)}" if lost else None
 
 
 def _config(arch: Architecture, name: FamilyName, model: ModelSpec) -> dict[str, Any]:
