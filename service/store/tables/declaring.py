@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    Column,
-    ForeignKey,
-    MetaData,
-)
+from sqlalchemy import Column, ForeignKey, MetaData, Table
+from sqlalchemy.schema import SchemaItem
 
 from ..columns import Serial, Words
 
@@ -18,6 +15,10 @@ metadata = MetaData(
         "pk": "pk_%(table_name)s",
     }
 )
+
+
+def table(name: str, *parts: SchemaItem) -> Table:
+    return Table(name, metadata, *parts)
 
 
 def key(name: str, kind: Any = Words) -> Column[Any]:

@@ -1,20 +1,18 @@
 """Workers and their hosts."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Table
+from sqlalchemy import BigInteger, Boolean, Column, Double
 
 from ..columns import Json, Serial, Words
-from .declaring import key, metadata, parent, required
+from .declaring import key, parent, required, table
 
-grace = Table(
+grace = table(
     "grace",
-    metadata,
     key("id", BigInteger),  # There is one row.
     required("until", Double),
 )
 
-workers = Table(
+workers = table(
     "workers",
-    metadata,
     key("id"),
     required("name", Words, unique=True),
     parent("token_id", "tokens.id"),
@@ -32,34 +30,30 @@ workers = Table(
     Column("withheld", Json),
 )
 
-faults = Table(
+faults = table(
     "faults",
-    metadata,
     key("id", Serial),
     required("host", Words, index=True),
     required("time", Double),
 )
 
-quarantines = Table(
+quarantines = table(
     "quarantines",
-    metadata,
     key("host"),
     required("reason", Words),
     required("created_at", Double),
 )
 
 # Its key is what keeps a slot to one attempt.
-slot_claims = Table(
+slot_claims = table(
     "slot_claims",
-    metadata,
     parent("worker_id", "workers.id", primary_key=True),
     key("slot", BigInteger),
     parent("placement_id", "placements.id", BigInteger, index=True),
 )
 
-prunes = Table(
+prunes = table(
     "prunes",
-    metadata,
     key("id", Serial),
     parent("worker_id", "workers.id", index=True),
     required("path", Words),

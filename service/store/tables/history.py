@@ -1,13 +1,12 @@
 """What a run leaves to be read: its reports, events, metrics and log."""
 
-from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, UniqueConstraint
+from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, UniqueConstraint
 
 from ..columns import Json, Serial, Words
-from .declaring import key, metadata, parent, required
+from .declaring import key, parent, required, table
 
-reports = Table(
+reports = table(
     "reports",
-    metadata,
     key("number", Serial),
     required("id", Words, unique=True),
     parent("run_id", "runs.id", index=True),
@@ -20,9 +19,8 @@ reports = Table(
     required("bundle", LargeBinary),  # JSON, through zlib.
 )
 
-events = Table(
+events = table(
     "events",
-    metadata,
     key("id", Serial),
     parent("run_id", "runs.id"),
     required("time", Double),
@@ -36,9 +34,8 @@ events = Table(
     Index(None, "run_id", "id"),
 )
 
-series = Table(
+series = table(
     "series",
-    metadata,
     key("id", Serial),
     parent("run_id", "runs.id"),
     required("name", Words),
@@ -50,9 +47,8 @@ series = Table(
     UniqueConstraint("run_id", "name"),
 )
 
-metric_chunks = Table(
+metric_chunks = table(
     "metric_chunks",
-    metadata,
     parent("series_id", "series.id", BigInteger, primary_key=True),
     key("last_step", BigInteger),
     required("first_step", BigInteger),
@@ -61,9 +57,8 @@ metric_chunks = Table(
     required("points", LargeBinary),
 )
 
-log_chunks = Table(
+log_chunks = table(
     "log_chunks",
-    metadata,
     parent("run_id", "runs.id", primary_key=True),
     key("last_line", BigInteger),
     required("first_line", BigInteger),

@@ -1,13 +1,12 @@
 """Who may do what, what they have stored, and where they are notified."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, LargeBinary, Table, true
+from sqlalchemy import BigInteger, Boolean, Column, Double, LargeBinary, true
 
 from ..columns import Json, Serial, Words
-from .declaring import key, metadata, parent, required
+from .declaring import key, parent, required, table
 
-tokens = Table(
+tokens = table(
     "tokens",
-    metadata,
     key("id"),
     required("name", Words),
     required("role", Words),
@@ -19,18 +18,16 @@ tokens = Table(
     Column("max_slots", BigInteger),
 )
 
-sessions = Table(
+sessions = table(
     "sessions",
-    metadata,
     key("digest"),
     parent("token_id", "tokens.id"),
     required("kind", Words),  # link or cookie
     required("expires_at", Double),
 )
 
-documents = Table(
+documents = table(
     "documents",
-    metadata,
     key("kind"),  # config or curriculum
     key("name"),
     key("version", BigInteger),
@@ -41,18 +38,16 @@ documents = Table(
     Column("idempotency_key", Words),
 )
 
-code = Table(
+code = table(
     "code",
-    metadata,
     key("sha256"),
     required("uploaded_at", Double),
     required("archive", LargeBinary),
 )
 
 # A run's seconds on so many slots in one day, and their goodput. It outlives the run's row.
-usage = Table(
+usage = table(
     "usage",
-    metadata,
     key("id", Serial),
     required("run_id", Words, index=True),
     required("owner", Words),
@@ -64,9 +59,8 @@ usage = Table(
     ),
 )
 
-webhooks = Table(
+webhooks = table(
     "webhooks",
-    metadata,
     key("id"),
     required("url", Words),
     required("format", Words),
@@ -79,9 +73,8 @@ webhooks = Table(
     required("created_at", Double),
 )
 
-outbox = Table(
+outbox = table(
     "outbox",
-    metadata,
     key("id"),
     parent("webhook_id", "webhooks.id", index=True),
     required("payload", Json),

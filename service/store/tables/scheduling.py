@@ -7,18 +7,16 @@ from sqlalchemy import (
     Double,
     Index,
     LargeBinary,
-    Table,
     UniqueConstraint,
     false,
     text,
 )
 
 from ..columns import Json, Serial, Words
-from .declaring import key, metadata, parent, required
+from .declaring import key, parent, required, table
 
-runs = Table(
+runs = table(
     "runs",
-    metadata,
     key("number", Serial),
     required("id", Words, unique=True),
     required("name", Words, index=True),
@@ -73,16 +71,14 @@ runs = Table(
 )
 
 # The `tags` of each run's spec, to find it by.
-run_tags = Table(
+run_tags = table(
     "run_tags",
-    metadata,
     parent("run_id", "runs.id", primary_key=True),
     Column("tag", Words, primary_key=True, index=True),
 )
 
-attempts = Table(
+attempts = table(
     "attempts",
-    metadata,
     key("id"),
     parent("run_id", "runs.id"),
     required("number", BigInteger),
@@ -116,9 +112,8 @@ attempts = Table(
 )
 
 # One node's part in an attempt. It outlives its worker's row.
-placements = Table(
+placements = table(
     "placements",
-    metadata,
     key("id", Serial),
     parent("attempt_id", "attempts.id"),
     required("node_rank", BigInteger),
@@ -142,18 +137,16 @@ placements = Table(
 )
 
 # That a run was asked to make room for another, whether or not it then could.
-preemptions = Table(
+preemptions = table(
     "preemptions",
-    metadata,
     parent("run_id", "runs.id", primary_key=True),
     parent("waiter_id", "runs.id", primary_key=True, index=True),
     required("attempt_id", Words),
     required("time", Double),
 )
 
-checkpoints = Table(
+checkpoints = table(
     "checkpoints",
-    metadata,
     key("id", Serial),
     parent("run_id", "runs.id", index=True),
     required("attempt", BigInteger),
@@ -168,18 +161,16 @@ checkpoints = Table(
 )
 
 # Which of a trainer's settings held from which step.
-periods = Table(
+periods = table(
     "periods",
-    metadata,
     parent("run_id", "runs.id", primary_key=True),
     key("after_step", BigInteger),
     required("period", Json),
 )
 
 # The capture that an attempt's nodes are answering.
-captures = Table(
+captures = table(
     "captures",
-    metadata,
     parent("attempt_id", "attempts.id", primary_key=True),
     required("number", BigInteger),
     required("trigger", Words),
@@ -189,18 +180,16 @@ captures = Table(
     required("claimed_until", Double, default=0),
 )
 
-node_evidence = Table(
+node_evidence = table(
     "node_evidence",
-    metadata,
     parent("attempt_id", "captures.attempt_id", primary_key=True),
     key("node_rank", BigInteger),
     required("evidence", LargeBinary),  # JSON, through zlib.
 )
 
 # What is known of a live attempt's speed.
-inquiries = Table(
+inquiries = table(
     "inquiries",
-    metadata,
     parent("attempt_id", "attempts.id", primary_key=True),
     required("schedule", Json),
     required("ordered_at", Double),
@@ -210,9 +199,8 @@ inquiries = Table(
     Column("kept", LargeBinary),  # JSON, through zlib.
 )
 
-node_profiles = Table(
+node_profiles = table(
     "node_profiles",
-    metadata,
     parent("placement_id", "placements.id", BigInteger, primary_key=True),
     required("profile", LargeBinary),  # JSON, through zlib.
 )
