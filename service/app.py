@@ -18,7 +18,6 @@ from .api import (
     documents,
     fleet,
     history,
-    problems,
     reports,
     runs,
     slowness,
@@ -64,7 +63,6 @@ def create_app(service: Service) -> FastAPI:
     app.state.monitor = Monitor(service)
     app.add_middleware(GZipMiddleware, minimum_size=100_000, compresslevel=1)
     app.add_middleware(TimedRequests, monitor=app.state.monitor)
-    problems.install(app)
     # Routes are matched in order, so the busiest come first.
     for router in (
         agents.router,

@@ -6,9 +6,8 @@ from http import HTTPStatus
 from itertools import islice
 
 import sqlalchemy as sa
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -30,16 +29,6 @@ KINDS = (
     Exception,
 )
 logger = logging.getLogger(__name__)
-
-
-def install(app: FastAPI) -> None:
-    for kind in KINDS:
-        app.add_exception_handler(kind, respond)
-
-
-def as_request_error(error: ValidationError) -> RequestValidationError:
-    """For a body that a route validates itself."""
-    return RequestValidationError(error.errors())
 
 
 async def respond(_request: Request, error: Exception) -> Response:

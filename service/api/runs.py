@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, Query
+from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
 from stagewatch.config.load import merge
@@ -38,7 +39,6 @@ from ..tokens import require_control, require_owner
 from .auth import CAN_READ, Reader, TheService, Writer
 from .openapi import RUN_BODY
 from .parameters import Cursor, Document, IdempotencyKey, Limit, Names, Search
-from .problems import as_request_error
 from .routing import guarded_router
 
 MAX_RUNS_IN_PAGE = 1000
@@ -54,7 +54,7 @@ async def _submitted(body: Document) -> dict[str, Any] | FromConfig:
     try:
         return FromConfig.model_validate(body) if "config" in body else body
     except ValidationError as error:
-        raise as_request_error(error) from None
+        raise RequestValidationError(error.errors()) from None
 
 
 TheSubmitter = Annotated[Submitter, Depends(_submitter)]

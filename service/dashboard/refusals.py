@@ -36,7 +36,7 @@ def page_router() -> APIRouter:
 
 
 def install(app: FastAPI) -> None:
-    """For what no page's route sees, such as an unknown address."""
+    """For the API, and for what no page's route sees, such as an unknown address."""
     for kind in problems.KINDS:
         app.add_exception_handler(kind, _respond)
 
