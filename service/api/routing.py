@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response, params
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive
 
 from stagewatch.config.problems import did_you_mean
 from stagewatch.protocol.requests import MAX_CODE_BYTES
@@ -37,33 +38,29 @@ _CHECKERS = DatabaseThreads(8, "token")
 _WRITERS = DatabaseThreads(1, "write")  # Writers take turns anyway.
 
 
-class _BoundedRequest(Request):
-    limit: int
-    _content: bytes | None = None
+def bounded(request: Request, limit: int, refusal: Exception) -> Receive:
+    """Raises `refusal` as soon as the body is known to have more than `limit` bytes."""
+    size = 0
 
-    async def body(self) -> bytes:
-        if self._content is None:
-            self._refuse_above(int(self.headers.get("content-length", 0)))
-            parts, size = [], 0
-            async for part in self.stream():
-                parts.append(part)
-                self._refuse_above(size := size + len(part))
-            self._content = b"".join(parts)
-        return self._content
+    async def receive() -> Message:
+        nonlocal size
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise refusal
+        message = await request.receive()
+        if (size := size + len(message.get("body", b""))) > limit:
+            raise refusal
+        return message
 
+    return receive
+
+
+class _StrictRequest(Request):
     async def json(self) -> Any:
         """Unlike the standard library's, this parser bounds nesting and refuses broken Unicode."""
         try:
             return pydantic_core.from_json((await self.body()).removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             raise HTTPException(422, f"the body is not valid JSON: {error}") from None
-
-    def _refuse_above(self, size: int) -> None:
-        # FastAPI lets only this class of error out of its reading of a body.
-        if size > self.limit:
-            raise HTTPException(
-                413, f"the body is over this route's limit of {self.limit // MIB} MiB"
-            )
 
 
 class _GuardedRoute(APIRoute):
@@ -72,14 +69,15 @@ class _GuardedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         limit = LARGER_BODIES.get(self.path, MAX_BODY_BYTES)
+        too_large = f"the body is over this route's limit of {limit // MIB} MiB"
         known = sorted(set(_query_names(self.dependant)))
 
         async def guarded(request: Request) -> Response:
             request.state.caller = await _CHECKERS.run(authenticate, request)
             _refuse_unknown(request, known)
-            bounded = _BoundedRequest(request.scope, request.receive)
-            bounded.limit = limit
-            return await handle(bounded)
+            # FastAPI lets only this class of error out of its reading of a body.
+            refusal = HTTPException(413, too_large)
+            return await handle(_StrictRequest(request.scope, bounded(request, limit, refusal)))
 
         return guarded
 

@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 from starlette.datastructures import FormData
-from starlette.types import Message
 
 from stagewatch.protocol.views import Token
 
+from ..api.routing import bounded
 from ..context import Service
 from ..errors import Forbidden, Refusal
 from . import sessions
@@ -64,16 +64,8 @@ async def own_form(request: Request, limit: int) -> FormData:
         is_ours = "origin" not in headers or urlsplit(headers["origin"])[1] == headers.get("host")
     if not is_ours:
         raise Forbidden("this form was sent from another site; open the dashboard and try again")
-    size = 0
-
-    async def receive() -> Message:
-        nonlocal size
-        message = await request.receive()
-        if (size := size + len(message.get("body", b""))) > limit:
-            raise TooLarge(f"the form is over its limit of {limit:,} bytes; go back and send less")
-        return message
-
-    bounded = Request(request.scope, receive)
     if not headers.get("content-type", "").startswith("multipart/"):
         limit = min(limit, MAX_URL_ENCODED_BYTES)
-    return await bounded.form(max_files=MOST_FILES, max_part_size=limit)
+    refusal = TooLarge(f"the form is over its limit of {limit:,} bytes; go back and send less")
+    limited = Request(request.scope, bounded(request, limit, refusal))
+    return await limited.form(max_files=MOST_FILES, max_part_size=limit)
