@@ -121,18 +121,10 @@ def list_runs(
     cursor: Cursor = None,
     limit: Limit = 100,
 ) -> Page[Run]:
+    wanted = [*lookup.filters("", state, owner, team), *lookup.with_words(search)]
+    wanted += labels.having(tag)
     with service.db.read() as tx:
-        return lookup.listed(
-            tx,
-            search=search,
-            states=state,
-            owner=owner,
-            team=team,
-            tags=tag,
-            order=order,
-            cursor=cursor,
-            limit=min(limit, MAX_RUNS_IN_PAGE),
-        )
+        return lookup.listed(tx, wanted, order, cursor, min(limit, MAX_RUNS_IN_PAGE))
 
 
 @router.get("/run-counts")

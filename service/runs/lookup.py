@@ -1,6 +1,6 @@
 """Finding runs, and showing them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import sqlalchemy as sa
@@ -56,26 +56,13 @@ def require_scheduled(run: Row, done: str) -> None:
 
 
 def listed(
-    tx: Tx,
-    *,
-    search: str,
-    states: Sequence[RunState],
-    owner: str | None,
-    team: str | None,
-    tags: Sequence[str],
-    order: Order,
-    cursor: int | None,
-    limit: int,
+    tx: Tx, wanted: Iterable[sa.ColumnElement[bool]], order: Order, cursor: int | None, limit: int
 ) -> Page[Run]:
     position = (
         runs.c.number + _urgency(tx.now) * _GROUP_SIZE if order == "trouble" else runs.c.number
     )
     query = sa.select(runs.c.number, position).order_by(position.desc()).limit(limit + 1)
-    query = query.where(*filters("", states, owner), *labels.having(tags))
-    if team is not None:
-        query = query.where(runs.c.team == team)
-    for word in search.split()[:MOST_SEARCH_WORDS]:
-        query = query.where(sa.or_(*filters(word, (), None), labels.containing(word)))
+    query = query.where(*wanted)
     if cursor is not None:
         query = query.where(position < cursor)
     found = tx.all(query)
@@ -87,8 +74,14 @@ def listed(
     )
 
 
+def with_words(search: str) -> Iterator[sa.ColumnElement[bool]]:
+    """Each word is in the run's name, owner or id, or in one of its tags."""
+    for word in search.split()[:MOST_SEARCH_WORDS]:
+        yield sa.or_(*filters(word), labels.containing(word))
+
+
 def filters(
-    search: str, states: Sequence[RunState], owner: str | None
+    search: str, states: Sequence[RunState] = (), owner: str | None = None, team: str | None = None
 ) -> Iterator[sa.ColumnElement[bool]]:
     if search:
         columns = (runs.c.name, runs.c.owner, runs.c.id)
@@ -97,6 +90,8 @@ def filters(
         yield runs.c.state.in_(states)
     if owner is not None:
         yield runs.c.owner == owner
+    if team is not None:
+        yield runs.c.team == team
 
 
 def counts(tx: Tx) -> dict[RunState, int]:
