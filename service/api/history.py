@@ -21,6 +21,7 @@ from ..runs.feed import Feed
 from ..store import logs
 from .auth import CAN_READ, Reader, TheService
 from .parameters import LARGEST, Cursor, Limit, MaybeWhole, Names, Search, Whole, page_of
+from .reports import Age, page_of_reports
 from .routing import guarded_router
 
 MAX_PAGE = 10_000
@@ -142,16 +143,10 @@ def get_rank_stack(service: TheService, run: str, rank: int) -> views.RankStack:
 
 @router.get("/reports")
 def list_reports(
-    service: TheService,
-    run: str,
-    order: Literal["oldest", "newest"] = "oldest",
-    cursor: Cursor = None,
-    limit: Limit = 100,
+    service: TheService, run: str, order: Age = "oldest", cursor: Cursor = None, limit: Limit = 100
 ) -> Page[views.RunReport]:
     with service.db.read() as tx:
-        ids = reports.ids_of_run(tx, lookup.find(tx, run).id)
-        page = page_of(ids if order == "oldest" else ids[::-1], cursor, min(limit, 100))
-        return Page(items=[reports.get(tx, report_id) for report_id in page.items], next=page.next)
+        return page_of_reports(tx, run, None, order, cursor, limit)
 
 
 @router.get("/stream", response_class=EventSourceResponse)

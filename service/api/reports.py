@@ -1,5 +1,7 @@
 """Stored reports, and the diagnosis of pasted evidence."""
 
+from typing import Literal
+
 from fastapi import Response
 from fastapi.responses import HTMLResponse
 from pydantic import ValidationError
@@ -7,19 +9,21 @@ from pydantic import ValidationError
 from stagewatch.diagnosis.diagnose import diagnose
 from stagewatch.diagnosis.parsing.read import read_evidence
 from stagewatch.protocol.requests import Pasted
-from stagewatch.protocol.views import RunReport
+from stagewatch.protocol.views import Page, RunReport
 from stagewatch.report.html import render_html
 from stagewatch.report.markdown import render_markdown
 from stagewatch.report.model import Report
 
 from .. import reports
 from ..runs import lookup
+from ..store.database import Tx
 from .auth import CAN_READ, TheService
 from .openapi import EVIDENCE_BODY
-from .parameters import RawBody
+from .parameters import RawBody, page_of
 from .routing import guarded_router
 
 router = guarded_router("/v1", "reports", CAN_READ)
+Age = Literal["oldest", "newest"]
 
 
 @router.get("/reports/{report_id}")
@@ -60,6 +64,14 @@ def diagnose_evidence(body: RawBody) -> Report:
         pasted = Pasted(text=text)
     sources = [*pasted.files.items(), *([("pasted text", pasted.text)] if pasted.text else [])]
     return diagnose(read_evidence(sources))
+
+
+def page_of_reports(
+    tx: Tx, run: str, kind: str | None, order: Age, cursor: int | None, limit: int
+) -> Page[RunReport]:
+    ids = reports.ids_of_run(tx, lookup.find(tx, run).id, kind)
+    page = page_of(ids if order == "oldest" else ids[::-1], cursor, min(limit, 100))
+    return Page(items=[reports.get(tx, report_id) for report_id in page.items], next=page.next)
 
 
 def saved_as(name: str) -> dict[str, str]:

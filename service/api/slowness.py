@@ -1,7 +1,5 @@
 """Slowdown reports, profiles and their traces."""
 
-from typing import Literal
-
 from fastapi import Response
 
 from stagewatch.protocol.requests import ProfileRequest
@@ -11,27 +9,20 @@ from .. import reports
 from ..errors import NotFound
 from ..runs import lookup, profiles
 from ..tokens import require_control
-from .auth import Reader, TheService, Writer
-from .parameters import Cursor, Limit, page_of
-from .reports import saved_as
+from .auth import CAN_READ, TheService, Writer
+from .parameters import Cursor, Limit
+from .reports import Age, page_of_reports, saved_as
 from .routing import guarded_router
 
-router = guarded_router("/v1", "slowness")
+router = guarded_router("/v1", "slowness", CAN_READ)
 
 
 @router.get("/runs/{run}/slowdowns")
 def list_slowdowns(
-    service: TheService,
-    _caller: Reader,
-    run: str,
-    order: Literal["oldest", "newest"] = "oldest",
-    cursor: Cursor = None,
-    limit: Limit = 100,
+    service: TheService, run: str, order: Age = "oldest", cursor: Cursor = None, limit: Limit = 100
 ) -> Page[RunReport]:
     with service.db.read() as tx:
-        ids = reports.ids_of_run(tx, lookup.find(tx, run).id, "slowdown")
-        page = page_of(ids if order == "oldest" else ids[::-1], cursor, min(limit, 100))
-        return Page(items=[reports.get(tx, report_id) for report_id in page.items], next=page.next)
+        return page_of_reports(tx, run, "slowdown", order, cursor, limit)
 
 
 @router.post("/runs/{run}/profile", status_code=202)
@@ -44,7 +35,7 @@ def profile_run(
 
 
 @router.get("/runs/{run}/profile")
-def get_newest_profile(service: TheService, _caller: Reader, run: str) -> RunReport:
+def get_newest_profile(service: TheService, run: str) -> RunReport:
     """The run's newest profile, whether somebody asked for it or not."""
     with service.db.read() as tx:
         if newest := reports.newest_profile(tx, lookup.find(tx, run).id):
@@ -53,7 +44,7 @@ def get_newest_profile(service: TheService, _caller: Reader, run: str) -> RunRep
 
 
 @router.get("/reports/{report_id}/trace", response_class=Response)
-def download_trace(service: TheService, _caller: Reader, report_id: str) -> Response:
+def download_trace(service: TheService, report_id: str) -> Response:
     """One step of a slowdown report or a profile, for ui.perfetto.dev."""
     with service.db.read() as tx:
         trace = reports.trace_of(reports.get(tx, report_id), reports.bundle_json(tx, report_id))

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from stagewatch.protocol.views import Run
 
-from ..api.auth import Reader, TheService
+from ..api.auth import CAN_READ, TheService
 from ..api.comparison import MAX_RUNS
 from ..api.parameters import Names
 from ..api.routing import guarded_router
@@ -12,7 +12,7 @@ from ..errors import Conflict, Invalid, NotFound
 from ..runs import labels, lookup
 from .differences import Difference, differences
 
-router = guarded_router("/compare", "dashboard")
+router = guarded_router("/compare", "dashboard", CAN_READ)
 
 
 class Compared(BaseModel):
@@ -22,12 +22,7 @@ class Compared(BaseModel):
 
 
 @router.get("/runs", include_in_schema=False)
-def get_compared(
-    service: TheService,
-    _: Reader,
-    run: Names,
-    tag: Names,
-) -> Compared:
+def get_compared(service: TheService, run: Names, tag: Names) -> Compared:
     found, missing = {}, []
     with service.db.read() as tx:
         for reference in run:

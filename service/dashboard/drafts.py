@@ -17,7 +17,7 @@ from stagewatch.redaction import MASK
 from stagewatch.report.wording import printable
 
 from .. import documents
-from ..api.auth import Reader, TheService
+from ..api.auth import CAN_READ, Reader, TheService
 from ..api.documents import Version
 from ..api.parameters import MaybeWhole, Search
 from ..api.problems import MAX_ERRORS
@@ -30,7 +30,7 @@ from ..store.database import Row
 
 _UNQUOTED_MASK = re.compile(rf"(?<=[ \[,]){re.escape(MASK)}(?= *(?:$|[,\]}}#]))", re.MULTILINE)
 
-router = guarded_router("/drafts", "dashboard")
+router = guarded_router("/drafts", "dashboard", CAN_READ)
 
 
 class Draft(BaseModel):
@@ -43,14 +43,14 @@ class Verdict(BaseModel):
 
 
 @router.get("/run/{run}", include_in_schema=False)
-def show_spec(service: TheService, _: Reader, run: str) -> dict[str, str]:
+def show_spec(service: TheService, run: str) -> dict[str, str]:
     with service.db.read() as tx:
         return {"text": write_yaml(_to_submit_again(lookup.find(tx, run).spec))}
 
 
 @router.get("/clone/{run}", include_in_schema=False)
 def start_from_run(
-    service: TheService, _: Reader, run: str, name: Search = "", step: MaybeWhole = None
+    service: TheService, run: str, name: Search = "", step: MaybeWhole = None
 ) -> dict[str, str]:
     """The spec that a clone would get, with another `name` and from the checkpoint of `step`."""
     with service.db.read() as tx:
@@ -71,7 +71,7 @@ def _to_submit_again(spec: dict[str, Any]) -> dict[str, Any]:
 
 @router.get("/{kind}/{name}", include_in_schema=False)
 def start_from_stored(
-    service: TheService, _: Reader, kind: documents.Kind, name: str, version: Version = None
+    service: TheService, kind: documents.Kind, name: str, version: Version = None
 ) -> dict[str, str | int]:
     with service.db.read() as tx:
         stored = documents.get(tx, kind, name, version)
