@@ -19,9 +19,17 @@ from .rendering import render
 router = page_router()
 
 
-@router.get("/")
-def runs(request: Request, caller: Reader) -> Response:
-    return render(request, "runs", caller)
+def _add_plain(address: str, page: str) -> None:
+    """A page that needs nothing but its template."""
+
+    @router.get(address, name=page)
+    def show(request: Request, caller: Reader) -> Response:
+        return render(request, page, caller)
+
+
+_add_plain("/", "runs")
+for _page in ("compare", "curricula", "workers", "usage"):
+    _add_plain(f"/{_page}", _page)
 
 
 @router.get("/runs/{reference}")
@@ -54,30 +62,10 @@ def time_split(service: TheService, _caller: Reader, reference: str, known: str 
     }
 
 
-@router.get("/compare")
-def compare(request: Request, caller: Reader) -> Response:
-    return render(request, "compare", caller)
-
-
 @router.get("/new")
 def new_run(request: Request, caller: Reader) -> Response:
     """The example trains on Python's own manual, the one text that every install has."""
     return render(request, "new", caller, corpus=topics.__file__, home=Path.home())
-
-
-@router.get("/curricula")
-def curricula(request: Request, caller: Reader) -> Response:
-    return render(request, "curricula", caller)
-
-
-@router.get("/workers")
-def workers(request: Request, caller: Reader) -> Response:
-    return render(request, "workers", caller)
-
-
-@router.get("/usage")
-def usage(request: Request, caller: Reader) -> Response:
-    return render(request, "usage", caller)
 
 
 @router.get("/reports/{report_id}")
