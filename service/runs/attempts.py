@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from stagewatch.config.spec import RunSpec
 from stagewatch.diagnosis import policy
 from stagewatch.protocol.job import Outcome
+from stagewatch.protocol.views import RunState
 from stagewatch.protocol.worker import Ended
 from stagewatch.restarts import Signature
 
@@ -95,16 +96,7 @@ def stop(
     earlier = attempt.stop and attempt.stop["cause"]
     if not earlier or _PRECEDENCE.get(why.cause, 0) > _PRECEDENCE.get(earlier, 0):
         tx.update(attempts, attempt_id, stop=why.model_dump())
-        headline = why.reason.partition("\n")[0]
-        change_state(
-            tx,
-            attempt.run_id,
-            "stopping",
-            why.cause,
-            headline,
-            actor=why.actor,
-            report_id=why.report_id,
-        )
+        _change_state(tx, attempt.run_id, "stopping", why, why.reason.partition("\n")[0])
 
 
 def stop_request(deadline: float | None) -> int | None:
@@ -174,24 +166,26 @@ def conclude_if_over(tx: Tx, settings: ServiceSettings, attempt_id: str) -> bool
         reports.save(tx, stall.id, attempt, policy.recovered(stall))
         data = {"report_id": stall.id, "cause": stall.cause}
         events.record(tx, run.id, "hang_recovered", "the job has ended by itself", data=data)
-    tx.update(
-        attempts,
-        attempt_id,
-        ended_at=tx.now,
-        stall_id=None,
-        result=why.cause,
-        reason=why.reason,
-        signature=why.signature and why.signature.model_dump(),
-    )
+    tx.update(attempts, attempt_id, signature=why.signature and why.signature.model_dump())
     if why.cause in FAILURES:
         wait = recovery.backoff(run.failures + 1, settings.backoff, settings.max_backoff)
         tx.update(runs, run.id, failures=run.failures + 1, not_before=tx.now + wait)
-    change_state(
-        tx, run.id, verdict.state, why.cause, why.reason, actor=why.actor, report_id=why.report_id
-    )
+    close(tx, attempt, verdict)
     for host in why.blamed_hosts:
         quarantine.blame(tx, settings, run, host, why.reason.partition("\n")[0])
     return True
+
+
+def close(tx: Tx, attempt: Row, verdict: recovery.Verdict) -> None:
+    """Record the attempt's end, and the state in which that leaves its run."""
+    why = verdict.why
+    ending = {"ended_at": tx.now, "stall_id": None, "result": why.cause, "reason": why.reason}
+    tx.update(attempts, attempt.id, **ending)
+    _change_state(tx, attempt.run_id, verdict.state, why, why.reason)
+
+
+def _change_state(tx: Tx, run_id: str, state: RunState, why: Stop, reason: str) -> None:
+    change_state(tx, run_id, state, why.cause, reason, actor=why.actor, report_id=why.report_id)
 
 
 def _reconsider(tx: Tx, attempt: Row) -> None:

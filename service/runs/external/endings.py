@@ -114,18 +114,8 @@ def _give_up(tx: Tx, settings: ServiceSettings, attempt: Row) -> None:
 
 def _conclude(tx: Tx, attempt: Row, following: int | None = None) -> None:
     verdict = _judge(tx, attempt, attempts.nodes(tx, attempt.id), following is not None)
-    why = verdict.why
     captures.drop(tx, attempt.id)
-    tx.update(
-        tables.attempts,
-        attempt.id,
-        ended_at=tx.now,
-        stall_id=None,
-        result=why.cause,
-        reason=why.reason,
-    )
-    told = {"actor": why.actor, "report_id": why.report_id}
-    change_state(tx, attempt.run_id, verdict.state, why.cause, why.reason, **told)
+    attempts.close(tx, attempt, verdict)
     if verdict.state == "queued":  # For no longer than this transaction: it is never scheduled.
         begin_attempt(tx, attempt.run_id, following or attempt.number + 1)
 
