@@ -10,7 +10,7 @@ from stagewatch.protocol.views import Stored, Token
 
 from .errors import Conflict, Invalid, NotFound
 from .masking import masked
-from .store.database import Row, Tx, moment
+from .store.database import Row, Tx, view_of
 from .store.tables import documents
 from .tokens import require_owner
 
@@ -107,13 +107,7 @@ def delete(tx: Tx, kind: Kind, name: str, caller: Token) -> None:
 
 
 def view(row: Row) -> Stored:
-    return Stored(
-        name=row.name,
-        version=row.version,
-        spec=masked(row.spec),
-        owner=row.owner,
-        created_at=moment(row.created_at),
-    )
+    return view_of(Stored, row, spec=masked(row.spec))
 
 
 def _named(kind: Kind, name: str) -> sa.ColumnElement[bool]:

@@ -7,7 +7,7 @@ from stagewatch.protocol.views import Event
 from stagewatch.protocol.webhooks import Topic
 
 from .notifications import outbox
-from .store.database import Row, Tx, moment
+from .store.database import Tx, view_of
 from .store.tables import events, runs
 
 Level = Literal["info", "warning", "error"]
@@ -41,15 +41,11 @@ def record(
         data=dict(data or {}),
     )
     if topic or kind in get_args(Topic):
-        outbox.enqueue(tx, run, topic or kind, _view(tx.get(events, event_id)))
+        outbox.enqueue(tx, run, topic or kind, view_of(Event, tx.get(events, event_id)))
 
 
 def read(tx: Tx, run_id: str, after: int, limit: int, kinds: Sequence[str] = ()) -> list[Event]:
     query = events.select().where(events.c.run_id == run_id, events.c.id > after)
     if kinds:
         query = query.where(events.c.kind.in_(kinds))
-    return [_view(row) for row in tx.all(query.order_by(events.c.id).limit(limit))]
-
-
-def _view(row: Row) -> Event:
-    return Event.model_validate({**row._asdict(), "time": moment(row.time)})
+    return [view_of(Event, row) for row in tx.all(query.order_by(events.c.id).limit(limit))]

@@ -11,7 +11,7 @@ from stagewatch.slowness.evidence import Profiles
 from stagewatch.slowness.trace import perfetto_trace
 
 from .errors import NotFound
-from .store.database import Row, Tx, moment
+from .store.database import Row, Tx, view_of
 from .store.tables import reports
 
 _KEPT_APART = ("slowdown", "profile")
@@ -43,7 +43,7 @@ def delete(tx: Tx, report_id: str) -> None:
 
 def find(tx: Tx, report_id: str) -> RunReport | None:
     row = tx.one(_WITHOUT_BUNDLE.where(reports.c.id == report_id))
-    return _view(row) if row else None
+    return view_of(RunReport, row, **dict(Report.model_validate_json(row.report))) if row else None
 
 
 def get(tx: Tx, report_id: str) -> RunReport:
@@ -91,13 +91,3 @@ def rank_stack(tx: Tx, run_id: str, rank: int) -> RankStack:
 
 def _missing(report_id: str) -> NotFound:
     return NotFound(f"there is no report with the id {report_id!r}")
-
-
-def _view(row: Row) -> RunReport:
-    return RunReport(
-        id=row.id,
-        run_id=row.run_id,
-        attempt=row.attempt,
-        created_at=moment(row.created_at),
-        **dict(Report.model_validate_json(row.report)),
-    )

@@ -11,7 +11,7 @@ from stagewatch.protocol.views import Token
 from stagewatch.settings import Settings
 
 from .errors import Conflict, Forbidden, NotFound
-from .store.database import Database, Row, Tx, moment, new_id
+from .store.database import Database, Row, Tx, new_id, view_of
 from .store.tables import tokens
 
 _VALID = tokens.select().where(tokens.c.revoked_at.is_(None))
@@ -25,23 +25,25 @@ def digest(secret: str) -> str:
 
 def find(store: Tx | Database, secret: str) -> Token | None:
     row = store.one(_BY_DIGEST, digest=digest(secret))
-    return _view(row) if row else None
+    return view_of(Token, row) if row else None
 
 
 def by_id(tx: Tx, token_id: str) -> Token | None:
     row = tx.one(_VALID.where(tokens.c.id == token_id))
-    return _view(row) if row else None
+    return view_of(Token, row) if row else None
 
 
 def listed(tx: Tx) -> list[Token]:
-    return [_view(row) for row in tx.all(_VALID.order_by(tokens.c.created_at, tokens.c.id))]
+    return [
+        view_of(Token, row) for row in tx.all(_VALID.order_by(tokens.c.created_at, tokens.c.id))
+    ]
 
 
 def create(tx: Tx, new: NewToken, secret: str | None = None) -> Token:
     secret = secret or f"sw_{secrets.token_urlsafe(32)}"
     whose = new.model_dump()
     token_id = tx.insert(tokens, id=new_id(), digest=digest(secret), created_at=tx.now, **whose)
-    return _view(tx.get(tokens, token_id)).model_copy(update={"token": secret})
+    return view_of(Token, tx.get(tokens, token_id)).model_copy(update={"token": secret})
 
 
 def revoke(tx: Tx, token_id: str) -> None:
@@ -77,8 +79,3 @@ def require_control(caller: Token, run: Row) -> None:
             f"run {run.id} belongs to {run.owner}; only they, the team {run.team} or an admin "
             "may do this"
         )
-
-
-def _view(row: Row) -> Token:
-    given = {name: getattr(row, name) for name in NewToken.model_fields}
-    return Token(id=row.id, created_at=moment(row.created_at), **given)

@@ -19,6 +19,7 @@ from ..errors import NotFound
 from ..runs import checkpoints, curves, lookup, periods
 from ..runs.feed import Feed
 from ..store import logs
+from ..store.database import view_of
 from .auth import CAN_READ, Reader, TheService
 from .parameters import LARGEST, Cursor, Limit, MaybeWhole, Names, Search, Whole, page_of
 from .reports import Age, page_of_reports
@@ -115,7 +116,7 @@ def list_checkpoints(
 ) -> Page[views.Checkpoint]:
     with service.db.read() as tx:
         saved = checkpoints.of_run(tx, lookup.find(tx, run).id)
-    return page_of([checkpoints.view(row) for row in saved], cursor, limit)
+    return page_of([view_of(views.Checkpoint, row) for row in saved], cursor, limit)
 
 
 @router.get("/settings")

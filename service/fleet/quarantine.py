@@ -8,7 +8,7 @@ from stagewatch.report.wording import counted
 from .. import events
 from ..errors import NotFound
 from ..settings import ServiceSettings
-from ..store.database import Row, Tx, moment
+from ..store.database import Row, Tx, view_of
 from ..store.tables import faults, quarantines
 from .capacity import demand_of, ready_nodes
 from .placement import fits, usable_by
@@ -36,10 +36,8 @@ def blame(tx: Tx, settings: ServiceSettings, run: Row, host: str, reason: str) -
 
 
 def listed(tx: Tx) -> list[Quarantine]:
-    return [
-        Quarantine(host=row.host, reason=row.reason, created_at=moment(row.created_at))
-        for row in tx.all(quarantines.select().order_by(quarantines.c.host))
-    ]
+    rows = tx.all(quarantines.select().order_by(quarantines.c.host))
+    return [view_of(Quarantine, row) for row in rows]
 
 
 def lift(tx: Tx, host: str) -> None:

@@ -12,7 +12,7 @@ from .. import tokens
 from ..errors import Conflict, Forbidden, NotFound
 from ..settings import ServiceSettings
 from ..store import tables
-from ..store.database import Row, Tx, moment, new_id
+from ..store.database import Row, Tx, new_id, view_of
 from ..store.tables import placements, quarantines, workers
 from .capacity import CLAIMED_SLOTS, withheld_slots
 
@@ -108,14 +108,12 @@ def listed(tx: Tx, settings: ServiceSettings, only: str | None = None) -> list[W
         .order_by(workers.c.name)
     )
     return [
-        Worker.model_validate(
-            {
-                **row._asdict(),
-                **_state(row, tx.now, settings),
-                "free_slots": max(0, row.slots - row.claimed - len(withheld_slots(row.withheld))),
-                "runs": runs[row.id],
-                "last_heartbeat": moment(row.last_heartbeat),
-            }
+        view_of(
+            Worker,
+            row,
+            **_state(row, tx.now, settings),
+            free_slots=max(0, row.slots - row.claimed - len(withheld_slots(row.withheld))),
+            runs=runs[row.id],
         )
         for row in tx.all(query)
     ]

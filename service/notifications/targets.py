@@ -13,7 +13,7 @@ from stagewatch.protocol.views import Token
 from stagewatch.protocol.webhooks import USUAL_TOPICS, NewWebhook, Webhook
 
 from ..errors import Forbidden, Invalid, NotFound
-from ..store.database import Row, Tx, moment, new_id
+from ..store.database import Row, Tx, new_id, view_of
 from ..store.tables import outbox, webhooks
 
 MAX_WEBHOOKS = 100
@@ -97,14 +97,5 @@ def _without_secrets(url: str) -> str:
 def _view(tx: Tx, row: Row) -> Webhook:
     waiting = sa.select(outbox.c.last_error).where(outbox.c.webhook_id == row.id)
     errors = tx.column(waiting.order_by(outbox.c.tries.desc()))
-    return Webhook(
-        id=row.id,
-        url=_without_secrets(row.url),
-        format=row.format,
-        events=row.events,
-        scope=row.scope,
-        created_by=row.created_by,
-        created_at=moment(row.created_at),
-        pending=len(errors),
-        last_error=errors[0] if errors else None,
-    )
+    hidden = {"url": _without_secrets(row.url), "secret": None}
+    return view_of(Webhook, row, **hidden, pending=len(errors), last_error=next(iter(errors), None))

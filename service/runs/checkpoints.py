@@ -10,7 +10,7 @@ from stagewatch.protocol.views import Checkpoint
 
 from .. import events
 from ..errors import NotFound
-from ..store.database import Row, Tx, moment
+from ..store.database import Row, Tx, view_of
 from ..store.tables import attempts, checkpoints, prunes, runs
 
 PINNED_BEFORE_SPIKE = 2
@@ -106,7 +106,7 @@ def set_pin(tx: Tx, run_id: str, step: int, pinned: bool, actor: str) -> Checkpo
     tx.update(checkpoints, row.id, pinned=pinned)
     message = f"{'pinned' if pinned else 'unpinned'} the checkpoint of step {step}"
     events.record(tx, run_id, "pin", message, actor=actor, step=step)
-    return view(tx.get(checkpoints, row.id))
+    return view_of(Checkpoint, tx.get(checkpoints, row.id))
 
 
 def dependants(tx: Tx, run_id: str) -> Sequence[Row]:
@@ -122,10 +122,6 @@ def dependants(tx: Tx, run_id: str) -> Sequence[Row]:
 
 def order_pruning(tx: Tx, worker_id: str, path: str) -> None:
     tx.insert(prunes, worker_id=worker_id, path=path)
-
-
-def view(row: Row) -> Checkpoint:
-    return Checkpoint.model_validate({**row._asdict(), "created_at": moment(row.created_at)})
 
 
 def _has_trainer(tx: Tx, run_id: str) -> bool:

@@ -11,7 +11,7 @@ from stagewatch.protocol.views import FINISHED_STATES, Deleted, MatchedRun, RunS
 from .. import uploads
 from ..errors import Conflict
 from ..store import tables
-from ..store.database import Database, Row, Tx, moment
+from ..store.database import Database, Row, Tx, view_of
 from ..store.tables import events, runs, workers
 from . import checkpoints, lookup, own_checkpoints
 
@@ -45,7 +45,7 @@ def delete_matching(db: Database, request: Deletion) -> Deleted:
             # It may have been resumed meanwhile.
             if not (run := tx.one(matching.where(runs.c.id == run_id))):
                 continue
-            shown = MatchedRun(**run._asdict() | {"finished_at": moment(run.finished_at)})
+            shown = view_of(MatchedRun, run)
             if why := _why_kept(tx, run, gone):
                 result.kept.append(shown.model_copy(update={"kept_because": why}))
                 continue

@@ -11,7 +11,7 @@ from stagewatch.protocol.views import Attempt, Goodput, Page, Rank, Run, RunStat
 
 from ..errors import Conflict, NotFound
 from ..masking import masked
-from ..store.database import Row, Tx, moment
+from ..store.database import Row, Tx, moment, view_of
 from ..store.tables import attempts, placements, runs
 from . import goodput, labels
 
@@ -106,32 +106,19 @@ def show(tx: Tx, run_id: str) -> Run:
 def view(run: Row, now: float) -> Run:
     paced = run.state == "running" and run.total_steps and run.step_seconds
     spec = masked(run.spec)
-    return Run(
-        id=run.id,
-        name=run.name,
-        owner=run.owner,
-        team=run.team,
+    return view_of(
+        Run,
+        run,
         tags=spec.get("tags", []),
         notes=spec.get("notes"),
-        config=run.config,
-        curriculum=run.curriculum,
-        state=run.state,
         reason="\n".join(filter(None, (run.waiting, run.reason))) or None,
         attempt=max(run.attempts, 1),
-        step=run.step,
-        total_steps=run.total_steps,
         seconds_left=max(run.total_steps - run.step, 0) * run.step_seconds if paced else None,
         stall=_stall(run),
-        latest=run.latest,
         loss_name=loss_name(run.latest),
         goodput=Goodput(**goodput.totals(run, now)),
-        ranks=run.ranks,
-        dedicated=run.dedicated,
         external=run.command is not None,
-        command=run.command,
         spec=spec,
-        created_at=moment(run.created_at),
-        finished_at=run.finished_at and moment(run.finished_at),
     )
 
 
@@ -148,19 +135,8 @@ def attempts_of(tx: Tx, run_id: str) -> list[Attempt]:
     names = sa.select(attempts.c.id, placements.c.worker_name).join(placements).where(own)
     for attempt_id, name in tx.all(names.order_by(placements.c.id)):
         workers.setdefault(attempt_id, []).append(name)
-    return [
-        Attempt(
-            number=attempt.number,
-            workers=workers.get(attempt.id, []),
-            first_step=attempt.first_step,
-            last_step=attempt.last_step,
-            result=attempt.result,
-            reason=attempt.reason,
-            started_at=moment(attempt.started_at),
-            ended_at=attempt.ended_at and moment(attempt.ended_at),
-        )
-        for attempt in tx.all(attempts.select().where(own).order_by(attempts.c.number))
-    ]
+    rows = tx.all(attempts.select().where(own).order_by(attempts.c.number))
+    return [view_of(Attempt, row, workers=workers.get(row.id, [])) for row in rows]
 
 
 def ranks_of(tx: Tx, run: Row) -> list[Rank]:
@@ -185,20 +161,14 @@ def last_pulses(node: Row) -> list[RankPulse]:
 
 def _rank(node: Row, pulse: RankPulse) -> Rank:
     idle = pulse.seconds_since_progress
+    moved_at = node.pulse_at - idle if idle is not None and 0 <= idle < 1e9 else None
     return Rank(
-        rank=pulse.rank,
+        **pulse.model_dump(include={"rank", "pid", "stage", "step", "phase", "waiting_share"}),
         worker=node.worker_name,
         host=node.host,
-        pid=pulse.pid,
         state="exited" if node.released else pulse.state,
-        stage=pulse.stage,
-        step=pulse.step,
-        phase=pulse.phase,
-        waiting_share=pulse.waiting_share,
         last_heartbeat=node.pulse_at and moment(node.pulse_at),
-        last_progress=moment(node.pulse_at - idle)
-        if idle is not None and 0 <= idle < 1e9
-        else None,
+        last_progress=None if moved_at is None else moment(moved_at),
     )
 
 

@@ -15,13 +15,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import sqlalchemy as sa
+from pydantic import BaseModel
 
 from stagewatch.errors import StagewatchError
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
+View = TypeVar("View", bound=BaseModel)
 
 WRITE_LOCK_KEY = int.from_bytes(b"stgwatch")
 LOCK_WAIT_SECONDS = 60
@@ -36,6 +38,11 @@ def new_id() -> str:
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
+
+
+def view_of(model: type[View], row: Row, /, **values: Any) -> View:
+    """Each field is the column of its name, unless it is given. Seconds become a `datetime`."""
+    return model.model_validate(row._asdict() | values)
 
 
 class _ById(NamedTuple):
