@@ -34,41 +34,24 @@ class StagewatchCallback(TrainerCallback):  # type: ignore[misc]
             }
             log(**{**numbers, "step": state.global_step})
 
-    def on_step_begin(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self._phase.close()
-
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         log(step=state.global_step)
         if should_stop():
             control.should_save = control.should_training_stop = True
-        self._mark_what_follows(control)
+        self._mark_next(args, state, control)
 
-    def on_epoch_end(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self._mark_what_follows(control)
-
-    def on_evaluate(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self._mark_what_follows(control)
-
-    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def _end_phase(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._phase.close()
 
-    def on_train_end(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self._phase.close()
-
-    def _mark_what_follows(self, control: TrainerControl) -> None:
+    def _mark_next(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The Trainer has no event before it evaluates or saves, but its flags tell."""
         self._phase.close()
         if control.should_evaluate:
             self._phase.enter_context(phase("eval", patience=self._patience))
         elif control.should_save:
             self._phase.enter_context(phase("save", patience=self._patience))
+
+    on_step_begin = on_save = on_train_end = _end_phase
+    on_epoch_end = on_evaluate = _mark_next
