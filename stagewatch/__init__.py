@@ -10,7 +10,7 @@ from .version import VERSION as __version__
 
 if TYPE_CHECKING:
     from .client import Client
-    from .config.check import SpecError
+    from .config.problems import SpecError
     from .config.spec import RunSpec
     from .errors import ApiError, ServerUnreachable, StagewatchError
     from .protocol.comparison import Comparison
@@ -42,7 +42,7 @@ __all__ = [
 
 _MODULES = {
     "client": ["Client"],
-    "config.check": ["SpecError"],
+    "config.problems": ["SpecError"],
     "config.spec": ["RunSpec"],
     "errors": ["ApiError", "ServerUnreachable", "StagewatchError"],
     "protocol.comparison": ["Comparison"],

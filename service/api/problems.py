@@ -11,7 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from stagewatch.config.check import SpecError
+from stagewatch.config.problems import SpecError
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import FieldError, Problem
 from stagewatch.report.wording import printable

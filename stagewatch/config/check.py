@@ -18,15 +18,6 @@ from .rules.script import script_problems
 from .rules.training import data_problems, duration_problems, setting_problems
 from .spec import DEFAULT_RESTARTS, CurriculumSpec, RunSpec, TrainerSpec
 
-__all__ = [
-    "Curricula",
-    "SpecError",
-    "check_trainer",
-    "parse_curriculum",
-    "parse_spec",
-    "stored_curriculum",
-]
-
 Curricula = Callable[[str], dict[str, Any] | None]
 """Finds a stored curriculum by NAME or NAME@VERSION."""
 

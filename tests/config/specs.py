@@ -2,10 +2,11 @@
 
 import pytest
 
-from stagewatch.config.check import SpecError, parse_spec
+from stagewatch.config.check import parse_spec
 from stagewatch.config.hub import complete
 from stagewatch.config.importers.megatron import import_job
 from stagewatch.config.load import merge
+from stagewatch.config.problems import SpecError
 from stagewatch.config.progress import Counters, finished, next_step
 
 MINIMAL = {

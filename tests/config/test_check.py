@@ -2,11 +2,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stagewatch.config.check import SpecError, parse_curriculum, parse_spec
+from stagewatch.config.check import parse_curriculum, parse_spec
 from stagewatch.config.defaults import revise
 from stagewatch.config.load import merge
 from stagewatch.config.plan import plan
-from stagewatch.config.problems import key_paths
+from stagewatch.config.problems import SpecError, key_paths
 from stagewatch.config.spec import RunSpec
 from tests.config.specs import MINIMAL, problems_with, spec_with
 

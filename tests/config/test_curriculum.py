@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from stagewatch.config.check import SpecError, parse_curriculum
+from stagewatch.config.check import parse_curriculum
 from stagewatch.config.curriculum import length_at, length_changes
+from stagewatch.config.problems import SpecError
 from tests.config.specs import LEGACY, SCHEDULE, data_efficiency, spec_with
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stagewatch.config.architecture import architecture
-from stagewatch.config.check import SpecError, parse_spec
+from stagewatch.config.check import parse_spec
 from stagewatch.config.continuation import CHANGES, Change, differences
 from stagewatch.config.gpus import find_gpu
 from stagewatch.config.load import load_spec, merge
@@ -17,6 +17,7 @@ from stagewatch.config.planning.fit import fleet_warnings
 from stagewatch.config.planning.search import valid_layouts
 from stagewatch.config.planning.speed import SpeedModel
 from stagewatch.config.planning.text import render_plan
+from stagewatch.config.problems import SpecError
 from tests.config.specs import MINIMAL, spec_with, trainer_with
 from tests.support.cluster import stagewatch
 
