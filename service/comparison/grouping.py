@@ -2,10 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stagewatch.config.load import leaves
 from stagewatch.config.spec import RunSpec
+from stagewatch.report.wording import shortened
 
 _NO_BEARING = re.compile(
     r"(?!trainer\.|script\.|external\.).*|script\.commit|trainer\.(seed|export|stop\.minutes"
@@ -19,7 +21,7 @@ Settings = dict[str, Any]
 
 def seed_and_settings(spec: Mapping[str, Any]) -> tuple[int | None, Settings]:
     """The settings are by dotted key. A script's seed is its `--seed`, or `SEED` in its `env`."""
-    flat = dict(_flattened(spec, ""))
+    flat = {key: value for key, value in leaves(spec) if value is not None}
     settings = {key: value for key, value in flat.items() if not _NO_BEARING.fullmatch(key)}
     if spec.get("trainer"):
         return flat["trainer.seed"], settings
@@ -71,14 +73,6 @@ def held_out(spec: RunSpec) -> Settings:
     }
 
 
-def _flattened(data: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in data.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, value
-
-
 def _without_seed(name: str, seed: int | None) -> str:
     return re.sub(rf"(?i)[-_ ,/](seed[-_= ]?{seed}(?!\d)|s?{seed}$)", "", name) or name
 
@@ -93,5 +87,4 @@ def _described(settings: Settings) -> str:
             parts[section] = "no curriculum"
         elif value is not None:
             parts[key] = f"{name}={value if isinstance(value, str) else json.dumps(value)}"
-    text = ", ".join(parts.values()) or "defaults"
-    return text if len(text) <= 60 else f"{text[:59]}…"
+    return shortened(", ".join(parts.values()) or "defaults", 60)

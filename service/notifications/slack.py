@@ -5,6 +5,7 @@ from typing import Any
 
 from stagewatch.protocol.webhooks import Notification, RunResult
 from stagewatch.report.model import Report
+from stagewatch.report.wording import shortened
 
 # Slack refuses a whole message whose header or section is longer.
 HEADER_LENGTH = 150
@@ -42,7 +43,7 @@ def message(notification: Notification) -> dict[str, Any]:
     if run and run.url:
         link = {"type": "mrkdwn", "text": f"<{_escaped(run.url)}|Open the run>"}
         blocks.append({"type": "section", "text": link})
-    preview = _cut(f"{headline}: {notification.data.message}", SECTION_LENGTH)
+    preview = shortened(f"{headline}: {notification.data.message}", SECTION_LENGTH)
     return {"text": _escaped(preview), "mrkdwn": False, "blocks": blocks}
 
 
@@ -62,11 +63,8 @@ def _outcome(result: RunResult) -> list[str]:
 
 
 def _block(kind: str, text: str, limit: int) -> dict[str, Any]:
-    return {"type": kind, "text": {"type": "plain_text", "text": _cut(text, limit), "emoji": False}}
-
-
-def _cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+    plain = {"type": "plain_text", "text": shortened(text, limit), "emoji": False}
+    return {"type": kind, "text": plain}
 
 
 def _escaped(text: str) -> str:

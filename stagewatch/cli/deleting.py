@@ -9,7 +9,7 @@ from stagewatch.client import Client
 from stagewatch.config.quantities import duration
 from stagewatch.errors import StagewatchError
 from stagewatch.protocol.views import Deleted
-from stagewatch.report.wording import printable
+from stagewatch.report.wording import counted, printable
 
 from . import display
 from .options import AsJson, RunNames, connect
@@ -50,7 +50,8 @@ def delete(
         if result.deleted and not dry_run:
             if not yes:
                 _list(result, stderr=True)
-                typer.confirm(QUESTION.format(_counted(result)), abort=True, err=True)
+                question = QUESTION.format(counted(len(result.deleted), "run"))
+                typer.confirm(question, abort=True, err=True)
             spared, result = result.kept, client.delete_runs(ids=[r.id for r in result.deleted])
             result.kept += spared
     if as_json:
@@ -58,7 +59,7 @@ def delete(
         return
     if dry_run:
         _list(result)
-    print(f"{'Would delete' if dry_run else 'Deleted'} {_counted(result)}.")
+    print(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(result.deleted), 'run')}.")
     for run in result.kept:
         print(f"Kept {printable(run.name)} ({run.id}): {run.kept_because}.")
     for folder in result.folders_left:
@@ -98,7 +99,3 @@ def _list(result: Deleted, stderr: bool = False) -> None:
     if rows:
         table = display.table(["ID", "NAME", "STATE", "OWNER", "FINISHED"], rows)
         display.terminal(stderr=stderr).print(table)
-
-
-def _counted(result: Deleted) -> str:
-    return f"{len(result.deleted):,} run{'' if len(result.deleted) == 1 else 's'}"

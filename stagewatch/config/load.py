@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,15 @@ def _merged(base: object, overrides: Mapping[str, Any], depth: int, group: str) 
             _merged(merged.get(key), inner, depth + 1, key) if isinstance(inner, Mapping) else inner
         )
     return merged
+
+
+def leaves(group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no group, under its dotted key."""
+    for key, value in group.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _resolved(value: object, keys: tuple[str, ...]) -> object:

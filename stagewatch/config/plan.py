@@ -82,7 +82,7 @@ class GpuPlan(Plan):
 def plan(spec: RunSpec, *, download: bool = False) -> Plan:
     """The spec comes from `parse_spec`. `download` allows fetching a config or a tokenizer."""
     if spec.script:
-        return Plan(ranks=spec.script.nodes * spec.script.ranks_per_node)
+        return Plan(ranks=spec.ranks)
     assert spec.trainer
     trainer, is_sized, warnings = _best_known(spec.trainer, download)
     result = Plan(ranks=trainer.parallel.ranks, schedule=trainer.parallel.schedule_name)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from .graph import Graph, Node
-from .wording import counted, named
+from .wording import counted, named, shortened
 
 HEIGHT = 70
 LEAST_WIDTH = 132
@@ -78,11 +78,7 @@ def _label(node: Node) -> list[str]:
     if node.stages:
         details.append(named("stage", node.stages, limit=2))
     lines = [named("rank", node.ranks, limit=3), node.doing, " · ".join(details)]
-    return [_fit(line) for line in lines if line]
-
-
-def _fit(line: str) -> str:
-    return line if len(line) <= LABEL_LENGTH else line[: LABEL_LENGTH - 1] + "…"
+    return [shortened(line, LABEL_LENGTH) for line in lines if line]
 
 
 def _arrow(waiter: Box, awaited: Box, mutual: bool) -> str:

@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], plain)
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
 def code_spans(text: str) -> list[tuple[str, bool]]:
     """The pieces of a sentence, each with whether it stood in backticks."""
     return [(piece, index % 2 == 1) for index, piece in enumerate(_CODE_SPAN.split(text)) if piece]

@@ -10,6 +10,7 @@ import hjson
 from stagewatch.errors import StagewatchError
 
 from ..documents import check_size, read_text, unique_keys
+from ..load import leaves
 from ..problems import SpecError, shown
 from ..quantities import real, whole
 from . import deepspeed_alone
@@ -55,7 +56,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _gaps(config: dict[str, Any]) -> Iterator[str]:
     """Hjson takes any bare word for text, so a template parses without complaint."""
-    for key, value in _leaves(config):
+    for key, value in leaves(config):
         yield from variables_in(f"{key} {value}")
         if not key.startswith(_MONITORS):
             yield from _placeholders_in(f"{key} {value}")
@@ -65,18 +66,10 @@ def _placeholders_in(text: str) -> list[str]:
     return [word for word in re.findall(r"[\w$/-]+", text) if is_placeholder(word)]
 
 
-def _leaves(group: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in group.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
 def import_config(config: dict[str, Any], ledger: Ledger, *, alone: bool = False) -> None:
     """After the flags. DeepSpeed decides on ZeRO, clipping and the loss scale; Megatron on the
     batch, the optimizer and the model's precision."""
-    values = dict(_leaves(config))
+    values = dict(leaves(config))
     keys = Settings({key: v for key, v in values.items() if v not in ("auto", None)}, ledger)
     ledger.no_effect += [key for key in values if key not in keys.left]
     keys.copy("zero_optimization.stage", whole, "parallel.zero")
