@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stagewatch.loss_names import loss_name
-from stagewatch.protocol.views import RunState
+from stagewatch.protocol.views import ON_SLOTS, RunState
 
 from .context import Service
 from .fleet import quarantine, workers
@@ -20,7 +20,6 @@ from .runs import goodput, lookup
 from .store.database import Row, Tx
 from .store.tables import outbox, reports, runs
 
-ACTIVE_STATES = ("starting", "running", "stalled", "stopping")
 WORKER_STATES = ("ready", "draining", "quarantined", "offline")
 _RUN_GAUGES = {
     "step": "The last step",
@@ -91,7 +90,7 @@ def _of_runs(tx: Tx) -> Iterator[Metric]:
 
 
 def _of_active_runs(tx: Tx) -> Iterator[Metric]:
-    rows = tx.all(runs.select().where(runs.c.state.in_(ACTIVE_STATES)))
+    rows = tx.all(runs.select().where(runs.c.state.in_(ON_SLOTS)))
     active: dict[tuple[str, ...], Row] = {(run.id, run.name): run for run in rows}
     for name, meaning in _RUN_GAUGES.items():
         known = {key: _figures(run).get(name) for key, run in active.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from stagewatch.protocol.views import FINISHED_STATES, RunMetrics
+from stagewatch.protocol.views import RESTING_STATES, RunMetrics
 
 from .. import events
 from ..store import logs, metrics
@@ -58,7 +58,7 @@ class Feed:
             self.event = event.id
             updates.append(("event", event, self.position))
         self.behind = BATCH in (len(lines), len(happened))
-        if not self.behind and (run.state in FINISHED_STATES or run.state == "paused"):
+        if not self.behind and run.state in RESTING_STATES:
             updates.append(("end", view, self.position))
         return updates
 

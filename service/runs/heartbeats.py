@@ -6,7 +6,7 @@ This is the busiest path of a large fleet, so its statements are built once.
 import sqlalchemy as sa
 
 from stagewatch.config.spec import RunSpec
-from stagewatch.protocol.views import FINISHED_STATES
+from stagewatch.protocol.views import RESTING_STATES
 from stagewatch.protocol.worker import Assignment, AttemptPulse, Ended, Heartbeat, Lease, Orders
 from stagewatch.slowness.inquiry import pace_of
 
@@ -180,4 +180,4 @@ def _interval(settings: ServiceSettings, online: int, live: list[Row], *, hurry:
 
 def _is_over(tx: Tx, run_id: str) -> bool:
     state = tx.scalar(sa.select(runs.c.state).where(runs.c.id == run_id))
-    return state is None or state == "paused" or state in FINISHED_STATES
+    return state is None or state in RESTING_STATES

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from stagewatch.protocol.views import FINISHED_STATES
+from stagewatch.protocol.views import RESTING_STATES
 
 from ..store.database import Tx
 from ..store.tables import attempts, placements, runs
@@ -19,7 +19,7 @@ _LAST_ATTEMPTS = (
     sa.select(runs.c.id, attempts.c.number, attempts.c.ended_at)
     .join(attempts, _IS_LAST)
     .where(runs.c.id.in_(sa.bindparam("runs", expanding=True)))
-    .where(runs.c.state.not_in([*FINISHED_STATES, "paused"]))
+    .where(runs.c.state.not_in(RESTING_STATES))
 )
 _LAST_WORKERS = (
     sa.select(runs.c.id, placements.c.worker_id)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from stagewatch.protocol.views import Goodput, Usage
+from stagewatch.protocol.views import ON_SLOTS, Goodput, Usage
 
 from ..store.database import Row, Tx
 from ..store.tables import runs, usage
@@ -13,7 +13,6 @@ from . import limits
 
 DAY = 24 * 3600
 PARTS = tuple(Goodput.model_fields)
-ON_SLOTS = ("starting", "running", "stalled", "stopping")
 
 _HOLDING = sa.select(*runs.c["owner", "ranks", "spending", "spending_since"]).where(
     runs.c.state.in_(ON_SLOTS), runs.c.command.is_(None)

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from stagewatch.client import RESTING_STATES
 from stagewatch.config.load import parse_overrides
 from stagewatch.errors import StagewatchError
-from stagewatch.protocol.views import Run
+from stagewatch.protocol.views import RESTING_STATES, Run
 from stagewatch.slurm.controller import SlurmError, cancel_pending
 
 from . import display

@@ -9,7 +9,7 @@ import typer
 from rich.console import RenderableType
 
 from stagewatch.client import Client
-from stagewatch.protocol.views import LogLine, Rank, Run, RunMetrics
+from stagewatch.protocol.views import ON_SLOTS, LogLine, Rank, Run, RunMetrics
 from stagewatch.report.wording import duration, printable
 
 from . import display
@@ -66,7 +66,7 @@ def _status(client: Client, run: Run) -> Iterator[RenderableType]:
         yield f"time: {', '.join(spent)}"
     if checkpoints := client.checkpoints(run):
         yield f"checkpoint: step {checkpoints[-1].step:,} in {printable(checkpoints[-1].path)}"
-    if run.state in ("starting", "running", "stalled", "stopping"):
+    if run.state in ON_SLOTS:
         yield from _ranks(client.ranks(run))
     yield ""
     events = [event for event in client.events(run) if event.kind != "checkpoint"]

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from stagewatch.client import RESTING_STATES, Client
+from stagewatch.client import Client
 from stagewatch.config.load import parse_overrides
 from stagewatch.errors import StagewatchError
 from stagewatch.logs import log_to_stderr
-from stagewatch.protocol.views import Run
+from stagewatch.protocol.views import RESTING_STATES, Run
 from stagewatch.slurm import controller
 from stagewatch.slurm.batch import Batch
 from stagewatch.slurm.request import JobRequest

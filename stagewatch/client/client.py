@@ -13,7 +13,15 @@ from stagewatch.config.load import merge
 from stagewatch.config.spec import RunSpec
 from stagewatch.errors import ApiError, ServerUnreachable, StagewatchError
 from stagewatch.protocol import views
-from stagewatch.protocol.views import Event, LogLine, Run, RunMetrics, RunReport, RunState
+from stagewatch.protocol.views import (
+    RESTING_STATES,
+    Event,
+    LogLine,
+    Run,
+    RunMetrics,
+    RunReport,
+    RunState,
+)
 
 from .packing import pack
 from .reading import Reader, RunRef, given
@@ -22,7 +30,6 @@ from .submission import git_commit, read_submission
 Overrides = Mapping[str, Any] | None
 Update = Run | Event | RunMetrics | LogLine
 
-RESTING_STATES: frozenset[RunState] = views.FINISHED_STATES | {"paused"}
 UPDATES: dict[str, type[Update]] = {
     "run": Run,
     "end": Run,

@@ -22,6 +22,8 @@ RunState = Literal[
     "cancelled",
 ]
 FINISHED_STATES: frozenset[RunState] = frozenset({"succeeded", "failed", "cancelled"})
+RESTING_STATES: frozenset[RunState] = FINISHED_STATES | {"paused"}
+ON_SLOTS: tuple[RunState, ...] = ("starting", "running", "stalled", "stopping")
 Role = Literal["admin", "user", "viewer", "worker"]
 
 Item = TypeVar("Item")

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from stagewatch.addresses import is_loopback, server_url
-from stagewatch.client import RESTING_STATES, Client
+from stagewatch.client import Client
 from stagewatch.errors import ServerUnreachable, StagewatchError
-from stagewatch.protocol.views import Run
+from stagewatch.protocol.views import RESTING_STATES, Run
 
 from . import controller
 from .controller import SlurmJob
