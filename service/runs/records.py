@@ -90,7 +90,9 @@ def store(tx: Tx, settings: ServiceSettings, node: Row, new: Sequence[Record], s
         if attempt.ended_at is None or not adoption.is_overtaken(tx, attempt):
             _take(tx, settings, attempt, node, rest, skew)
         else:
-            _salvage(tx, settings, attempt, node, rest, skew)
+            adoption.fill_in_points(tx, attempt, _gather(tx, attempt.run_id, rest, skew))
+            for saved in (record for record in rest if isinstance(record, Saved)):
+                adoption.take_late_checkpoint(tx, settings, attempt, node.worker_id, saved)
     return attempt
 
 
@@ -138,27 +140,10 @@ def _apply(tx: Tx, settings: ServiceSettings, attempt: Row, node: Row, record: R
                 tx.update(tables.placements, node.id, outcome=record.model_dump())
 
 
-def _salvage(
-    tx: Tx,
-    settings: ServiceSettings,
-    attempt: Row,
-    node: Row,
-    records: Sequence[Record],
-    skew: float,
-) -> None:
-    points = [record for record in records if isinstance(record, protocol.Points)]
-    adoption.fill_in_points(tx, attempt, _gather(tx, attempt.run_id, points, skew))
-    for record in records:
-        if isinstance(record, Saved):
-            adoption.take_late_checkpoint(tx, settings, attempt, node.worker_id, record)
-
-
-def _gather(
-    tx: Tx, run_id: str, records: Sequence[protocol.Points], skew: float
-) -> dict[str, Points]:
-    """Consecutive records' points, as one array for each series."""
+def _gather(tx: Tx, run_id: str, records: Sequence[Record], skew: float) -> dict[str, Points]:
+    """The points among the records, as one array for each series."""
     parts: dict[str, tuple[list[int], list[float], list[float]]] = {}
-    for record in records:
+    for record in (record for record in records if isinstance(record, protocol.Points)):
         for name, series in record.series.items():
             steps, times, values = parts.setdefault(name, ([], [], []))
             steps += series.steps

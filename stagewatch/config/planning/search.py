@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,7 +11,6 @@ from ..architecture import Architecture, architecture
 from ..gpus import GpuModel
 from ..layout import round_size
 from ..memory import memory_by_rank
-from ..problems import Problem
 from ..rules.batch import batch_problems
 from ..rules.lengths import length_problems
 from ..rules.parallel import expert_problems, layout_problems, split_problems
@@ -43,24 +41,17 @@ class Layout(BaseModel):
     tokens_per_second: float
 
 
-class _Candidate(NamedTuple):
-    speed: float
-    trainer: TrainerSpec
-
-
 def search_layouts(trainer: TrainerSpec, gpu: GpuModel, gpus: int) -> list[Layout]:
     """The trainer is complete. Memory costs most to estimate, so that is done last."""
     arch = architecture(trainer.model)
     speed = SpeedModel(arch, gpu).tokens_per_second
-    candidates = [_Candidate(speed(one), one) for one in valid_layouts(trainer, arch, gpus)]
     found, alike = list[Layout](), Counter[tuple[int, ...]]()
-    for candidate in sorted(candidates, key=lambda candidate: -candidate.speed):
-        parallel = candidate.trainer.parallel
-        axes = parallel.pipeline, parallel.tensor, parallel.sequence
-        if alike[axes] < _MAX_ALIKE and (peak := _peak_within(candidate.trainer, arch, room(gpu))):
+    for layout in sorted(valid_layouts(trainer, arch, gpus), key=speed, reverse=True):
+        axes = layout.parallel.pipeline, layout.parallel.tensor, layout.parallel.sequence
+        if alike[axes] < _MAX_ALIKE and (peak := _peak_within(layout, arch, room(gpu))):
             alike[axes] += 1
-            settings = _settings(candidate.trainer, trainer)
-            found.append(Layout(set=settings, peak_bytes=peak, tokens_per_second=candidate.speed))
+            settings = _settings(layout, trainer)
+            found.append(Layout(set=settings, peak_bytes=peak, tokens_per_second=speed(layout)))
             if len(found) == MAX_LAYOUTS:
                 break
     return found
@@ -80,7 +71,7 @@ def valid_layouts(trainer: TrainerSpec, arch: Architecture, gpus: int) -> Iterat
             batch
             for batch in batches
             if not size % (batch.micro * axes.data)
-            and _passes(batch_problems(split.model_copy(update={"batch": batch})))
+            and not any(batch_problems(split.model_copy(update={"batch": batch})))
         ]
         variants = _variants(split, arch) if usable else ()
         for parallel, batch, changed in product(variants, usable, models):
@@ -96,7 +87,7 @@ def _axes(trainer: TrainerSpec, arch: Architecture, gpus: int) -> Iterator[Paral
     largest = max(RANKS_IN_A_NODE, min(tensors) * min(sequences))
     for sequence in sequences:
         split = trainer.model_copy(update={"parallel": ParallelSpec(sequence=sequence)})
-        if not _passes(length_problems(split, arch.seq_len)):
+        if any(length_problems(split, arch.seq_len)):
             continue
         for tensor, pipeline in product(tensors, _divisors(gpus)):
             data, rest = divmod(gpus, pipeline * tensor * sequence)
@@ -118,9 +109,9 @@ def _variants(trainer: TrainerSpec, arch: Architecture) -> Iterator[ParallelSpec
             update={"schedule": schedule, "virtual_stages": virtual, "zero": zero, "expert": expert}
         )
         if (
-            _passes(layout_problems(trainer.model_copy(update={"parallel": parallel})))
-            and _passes(split_problems(arch, parallel))
-            and _passes(expert_problems(arch, parallel))
+            not any(layout_problems(trainer.model_copy(update={"parallel": parallel})))
+            and not any(split_problems(arch, parallel))
+            and not any(expert_problems(arch, parallel))
         ):
             yield parallel
 
@@ -144,10 +135,6 @@ def _settings(layout: TrainerSpec, given: TrainerSpec) -> dict[str, bool | int |
         "trainer.batch.global": layout.batch.global_,
         "trainer.model.recompute": layout.model.recompute,
     }
-
-
-def _passes(problems: Iterable[Problem]) -> bool:
-    return not any(problems)
 
 
 def _divisors(number: int) -> list[int]:
