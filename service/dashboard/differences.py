@@ -64,13 +64,9 @@ def _settings(
 
 
 def _split(value: Any) -> list[str]:
-    items = (
-        value
-        if isinstance(value, list)
-        else value.split(" ")
-        if isinstance(value, str)
-        else [value]
-    )
+    if isinstance(value, str):
+        return value.split(" ")
+    items = value if isinstance(value, list) else [value]
     return [item if isinstance(item, str) else json.dumps(item) for item in items]
 
 

@@ -17,6 +17,7 @@ MAX_PROBLEMS = 50
 
 S = TypeVar("S", bound=Section)
 
+_MAY_BE_SECRET = {("script",), ("script", "env"), ("script", "setup"), ("script", "command")}
 _DEMANDS = {
     "greater_than": "must be more than {gt:,.15g}",
     "greater_than_equal": "must be at least {ge:,.15g}",
@@ -98,13 +99,7 @@ def _explain(root: type[Section], error: ErrorDetails) -> Problem:
     demand = _DEMANDS.get(error["type"], "").format(**context) or f"is not valid: {error['msg']}"
     if error["type"] == "literal_error" and isinstance(value, str):
         demand += did_you_mean(value, context["expected"].split("'")[1::2])
-    may_be_secret = keys[:1] == ("script",) and keys[1:2] in (
-        (),
-        ("env",),
-        ("setup",),
-        ("command",),
-    )
-    if may_be_secret:
+    if keys[:2] in _MAY_BE_SECRET:
         return Problem(field, demand)
     return Problem(field, f"is {shown(value)}, but {demand}")
 

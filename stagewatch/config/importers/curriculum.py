@@ -10,13 +10,10 @@ _WRAPPERS = ("data_efficiency", "data_sampling", "curriculum_learning")
 _MARKS = {*_WRAPPERS, "curriculum_metrics", "schedule_type", "schedule_config", "min_difficulty"}
 _MODES = {"seqlen": "truncate", "seqlen_truncate": "truncate", "seqlen_reshape": "reshape"}
 _TYPES = {"fixed_linear": "linear", "fixed_root": "root", "fixed_discrete": "discrete"}
+_RAMP_KEYS = {"total_curriculum_step": "steps", "difficulty_step": "multiple"}
 _SCHEDULE_KEYS = {
-    "linear": {"total_curriculum_step": "steps", "difficulty_step": "multiple"},
-    "root": {
-        "total_curriculum_step": "steps",
-        "difficulty_step": "multiple",
-        "root_degree": "degree",
-    },
+    "linear": _RAMP_KEYS,
+    "root": _RAMP_KEYS | {"root_degree": "degree"},
     "discrete": {"difficulty": "lengths", "max_step": "until"},
 }
 

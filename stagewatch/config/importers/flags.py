@@ -99,10 +99,9 @@ _UNSUPPORTED = {
         "master weights and Adam's state are fp32"
     ),
     "decrease-batch-size-if-needed": "the batch is never changed to fit the layout",
-    "iterations-to-skip": "use data.skip, which counts samples",
+    "iterations-to-skip skip-train-iteration-range": "use data.skip, which counts samples",
     "openai-gelu": "the llama family has SwiGLU",
     "random-ltd* kd* mos *-teacher": "token dropping and distillation are not supported",
-    "skip-train-iteration-range": "use data.skip, which counts samples",
     "train-data-path valid-data-path test-data-path *-weighted-split-paths* sample-rate "
     "data-args-path per-split-data-args-path mock-data": "give one --data-path, with --split",
     "eval-only skip-train inference ds-inference": "only training is supported",

@@ -23,18 +23,8 @@ _ASSIGNMENTS = re.compile(
     r"(?:\w+(?:\[[^\]]*\])?\+?=(?:\(.*|(?:'[^']*+'|\\.|[^\s'\\])*+)\s*)*+", re.S
 )
 _MODEL = re.compile(r"--(?:encoder[-_])?num[-_]layers\b")
-_STARTS_NOTHING = {
-    "export",
-    "declare",
-    "local",
-    "readonly",
-    "typeset",
-    "set",
-    "for",
-    "case",
-    "eval",
-}
-_STARTS_NOTHING |= {"'['", "[[", "test"}
+_ASSIGNS = {"export", "declare", "local", "readonly", "typeset", "set"}
+_STARTS_NOTHING = _ASSIGNS | {"for", "case", "eval", "'['", "[[", "test"}
 _PRINTS = {"echo", "printf"}
 
 

@@ -13,10 +13,8 @@ MAX_LENGTHS = 2**15
 def curriculum_problems(curriculum: CurriculumSpec, prefix: str = "") -> Iterator[Problem]:
     """What is wrong with the schedule itself. `prefix` is where it stands in the spec."""
     discrete = curriculum.type == "discrete"
-    ramp_keys, list_keys = (
-        ("start", "tokens" if curriculum.tokens else "steps"),
-        ("lengths", "until"),
-    )
+    ramp_keys = "start", "tokens" if curriculum.tokens else "steps"
+    list_keys = "lengths", "until"
     needed = list_keys if discrete else ramp_keys
     unused = ("start", "steps", "tokens", "end") if discrete else list_keys
     kind = f"a {curriculum.type} curriculum"
