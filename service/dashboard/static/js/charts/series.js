@@ -1,7 +1,7 @@
 // Arithmetic on a curve's points. Lists of positions are sorted.
 
 /** The index of the first item that is not below `value`, or the length. */
-export function firstFrom(sorted, value) {
+function firstFrom(sorted, value) {
   let [low, high] = [0, sorted.length];
   while (low < high) {
     const middle = (low + high) >> 1;
