@@ -33,20 +33,16 @@ logger = logging.getLogger(__name__)
 
 async def respond(_request: Request, error: Exception) -> Response:
     match error:
-        case SpecError():
-            return _invalid(error.errors)
-        case Invalid():
-            return _invalid([(error.field, error.message)])
         case RequestValidationError(body=bytes()):
             return _invalid([("body", "must be JSON, sent with `Content-Type: application/json`")])
         case RequestValidationError():
             # Pydantic's messages leave the input out, which may be a secret.
             return _invalid((_field(found["loc"]), found["msg"]) for found in error.errors())
-        case Refusal():
+        case Refusal() if not isinstance(error, Invalid):
             challenge = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
             return _problem(error.status, str(error), headers=challenge)
         case StagewatchError():
-            return _invalid([("", str(error))])
+            return _invalid(by_field(error))
         case HTTPException():
             return _problem(error.status_code, error.detail, headers=error.headers)
         case ClientDisconnect():
@@ -65,11 +61,19 @@ def _field(location: tuple[str | int, ...]) -> str:
     return ".".join(map(str, inside or location))[:200]
 
 
+def by_field(error: StagewatchError) -> Iterable[tuple[str, str]]:
+    if isinstance(error, SpecError):
+        return error.errors
+    return [(error.field, error.message) if isinstance(error, Invalid) else ("", str(error))]
+
+
+def field_errors(errors: Iterable[tuple[str, str]]) -> list[FieldError]:
+    shown = islice(errors, MAX_ERRORS)
+    return [FieldError(field=printable(field), message=printable(text)) for field, text in shown]
+
+
 def _invalid(errors: Iterable[tuple[str, str]]) -> Response:
-    found = [
-        FieldError(field=printable(field), message=printable(message))
-        for field, message in islice(errors, MAX_ERRORS)
-    ]
+    found = field_errors(errors)
     lines = (f"{error.field}: {error.message}" if error.field else error.message for error in found)
     return _problem(422, "\n".join(lines), errors=found)
 

@@ -14,16 +14,14 @@ from stagewatch.errors import StagewatchError
 from stagewatch.protocol.requests import FromConfig
 from stagewatch.protocol.views import FieldError
 from stagewatch.redaction import MASK
-from stagewatch.report.wording import printable
 
 from .. import documents
 from ..api.auth import CAN_READ, Reader, TheService
 from ..api.documents import Version
 from ..api.parameters import MaybeWhole, Search
-from ..api.problems import MAX_ERRORS
+from ..api.problems import by_field, field_errors
 from ..api.routing import guarded_router
 from ..api.runs import plan_run
-from ..errors import Invalid
 from ..masking import masked, redactor_of
 from ..runs import lookup
 from ..store.database import Row
@@ -102,11 +100,4 @@ def check_draft(service: TheService, caller: Reader, draft: Draft) -> Verdict:
         body = parse_text(draft.spec) if isinstance(draft.spec, str) else draft.spec
         return Verdict(plan=plan_run(service, caller, body))
     except StagewatchError as error:
-        found = _by_field(error)[:MAX_ERRORS]
-    return Verdict(errors=[FieldError(field=printable(f), message=printable(m)) for f, m in found])
-
-
-def _by_field(error: StagewatchError) -> list[tuple[str, str]]:
-    if isinstance(error, SpecError):
-        return list(error.errors)
-    return [(error.field, error.message) if isinstance(error, Invalid) else ("", str(error))]
+        return Verdict(errors=field_errors(by_field(error)))
