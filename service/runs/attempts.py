@@ -29,9 +29,7 @@ _STATE = sa.select(runs.c.state).where(runs.c.id == sa.bindparam("run"))
 
 
 def live(tx: Tx, run_id: str) -> Row | None:
-    return tx.one(
-        attempts.select().where(attempts.c.run_id == run_id, attempts.c.ended_at.is_(None))
-    )
+    return tx.one(attempts.select().filter_by(run_id=run_id, ended_at=None))
 
 
 def nodes(tx: Tx, attempt_id: str) -> Sequence[Row]:

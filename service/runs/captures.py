@@ -38,10 +38,8 @@ def order(tx: Tx, attempt_id: str, trigger: Trigger, report_id: str, stalled: fl
         stalled_seconds=stalled,
         ordered_at=tx.now,
     )
-    running = placements.update().where(
-        placements.c.attempt_id == attempt_id, ~placements.c.released
-    )
     if trigger != "crash":
+        running = placements.update().filter_by(attempt_id=attempt_id, released=False)
         tx.execute(running, {"owed_capture": number})
 
 

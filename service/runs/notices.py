@@ -60,10 +60,7 @@ def compare_nodes(service: Service) -> None:
 
 def _record_if_live(service: Service, attempt_id: str, found: list[Notice]) -> None:
     with service.db.write() as tx:
-        live = tables.attempts.select().where(
-            _ATTEMPT.id == attempt_id, _ATTEMPT.ended_at.is_(None)
-        )
-        if attempt := tx.one(live):
+        if attempt := tx.one(tables.attempts.select().filter_by(id=attempt_id, ended_at=None)):
             for notice in found[:MAX_AT_ONCE]:
                 take(tx, attempt, notice)
 

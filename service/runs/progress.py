@@ -105,10 +105,7 @@ def add_points(tx: Tx, attempt_id: str, new: Mapping[str, Points], aside: Contai
 
 def warn_of_dropped(tx: Tx, run_id: str, why: str) -> None:
     """Once for each run."""
-    told = sa.exists().where(
-        event_table.c.run_id == run_id, event_table.c.kind == "metrics_dropped"
-    )
-    if not tx.scalar(sa.select(told)):
+    if not tx.one(event_table.select().filter_by(run_id=run_id, kind="metrics_dropped").limit(1)):
         events.record(tx, run_id, "metrics_dropped", f"dropped the metric {why}", level="warning")
 
 

@@ -104,12 +104,9 @@ def _take(
     records: Sequence[Record],
     skew: float,
 ) -> None:
+    is_starting = attempt.state == "starting" and not attempt.ended_at
     for kind, group in groupby(records, type):
-        if (
-            attempt.state == "starting"
-            and not attempt.ended_at
-            and kind in (Started, protocol.Points)
-        ):
+        if is_starting and kind in (Started, protocol.Points):
             attempts.note_running(tx, attempt.run_id)
         if kind is protocol.Points:
             batch = [record for record in group if isinstance(record, protocol.Points)]

@@ -39,12 +39,12 @@ class Case:
 
 def review_captures(service: Service) -> None:
     with service.db.read() as tx:
-        finished = _finished(tx, service.settings)
+        unclaimed = tx.all(_UNCLAIMED, now=tx.now)
+        finished = [capture for capture in unclaimed if _is_finished(tx, service.settings, capture)]
     for capture in finished:
         with service.db.write(durable=False) as tx:
-            claimed = _claim(tx, capture)
-        if not claimed:
-            continue
+            if not _claim(tx, capture):
+                continue
         try:
             _review(service, capture)
         except Exception:
@@ -52,19 +52,12 @@ def review_captures(service: Service) -> None:
             raise
 
 
-def _finished(tx: Tx, settings: ServiceSettings) -> list[Row]:
-    """Those that no node is likely to add to."""
-    unclaimed = tx.all(_UNCLAIMED, now=tx.now)
-    if not unclaimed:
-        return []
-    liveness = Liveness.of(tx, settings)
-    return [capture for capture in unclaimed if _is_finished(tx, settings, liveness, capture)]
-
-
-def _is_finished(tx: Tx, settings: ServiceSettings, liveness: Liveness, capture: Row) -> bool:
+def _is_finished(tx: Tx, settings: ServiceSettings, capture: Row) -> bool:
+    """Whether no node is likely to add to it."""
     if capture.trigger == "crash":
         ended_at = tx.get(tables.attempts, capture.attempt_id).ended_at
         return ended_at is not None and ended_at + captures.LAST_EVIDENCE_SECONDS < tx.now
+    liveness = Liveness.of(tx, settings)
     return liveness.expired(capture.ordered_at + settings.capture_deadline) or all(
         node.owed_capture is None or liveness.lost(node.pulse_at or 0)
         for node in attempts.nodes(tx, capture.attempt_id)
