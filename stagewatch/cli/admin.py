@@ -25,6 +25,9 @@ def _list(context: typer.Context, what: str, columns: list[str], as_json: bool) 
     if context.invoked_subcommand is not None:
         return
     page = _call("GET", what)
+    while page["next"]:
+        later = _call("GET", what, cursor=page["next"])
+        page = later | {"items": page["items"] + later["items"]}
     if as_json:
         print(json.dumps(page, indent=2))
     elif page["items"]:
