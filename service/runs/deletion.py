@@ -1,11 +1,12 @@
 """Deleting finished runs: one that is named, or all that a filter matches and nothing needs."""
 
 from collections.abc import Collection
+from typing import get_args
 
 import sqlalchemy as sa
 
 from stagewatch.protocol.requests import Deletion
-from stagewatch.protocol.views import FINISHED_STATES, Deleted, MatchedRun
+from stagewatch.protocol.views import FINISHED_STATES, Deleted, MatchedRun, RunState
 
 from .. import uploads
 from ..errors import Conflict
@@ -15,6 +16,7 @@ from ..store.tables import events, runs, workers
 from . import checkpoints, lookup, own_checkpoints
 
 DAY = 24 * 3600
+LIVE = [state for state in get_args(RunState) if state not in FINISHED_STATES]
 
 
 def delete(tx: Tx, run: Row) -> None:
@@ -69,8 +71,7 @@ def _why_kept(tx: Tx, run: Row, gone: Collection[str]) -> str | None:
         return f"run {forks[0]} starts from one of its checkpoints"
     # The id is in a fork's `init`, and in every path into the run's folder.
     naming = sa.cast(runs.c.spec, sa.Text).contains(run.id)
-    live = runs.c.state.not_in(FINISHED_STATES)
-    if user := tx.scalar(sa.select(runs.c.id).where(live, naming).limit(1)):
+    if user := tx.scalar(sa.select(runs.c.id).where(runs.c.state.in_(LIVE), naming).limit(1)):
         return f"run {user} has not finished, and its spec names this run"
     # The pins that a loss spike sets by itself have no such event.
     by_hand = sa.select(events.c.step).filter_by(run_id=run.id, kind="pin")
