@@ -19,8 +19,9 @@ _START = re.compile(
 )
 _ENTRY = re.compile(r"(?:\$'(?:\\.|[^'\\])*+'|'[^']*+'|\\.|[^\n'\\])++", re.DOTALL)
 _ESCAPED = re.compile(r"'[^']*+'|\\.|\$'((?:\\.|[^'\\])*+)'", re.DOTALL)
+# The outer repeat is not possessive: Python 3.11.2 would keep part of a try that fails.
 _ASSIGNMENTS = re.compile(
-    r"(?:\w+(?:\[[^\]]*\])?\+?=(?:\(.*|(?:'[^']*+'|\\.|[^\s'\\])*+)\s*)*+", re.S
+    r"(?:\w+(?:\[[^\]]*\])?\+?=(?:\(.*|(?:'[^']*+'|\\.|[^\s'\\])*+)\s*)*", re.S
 )
 _MODEL = re.compile(r"--(?:encoder[-_])?num[-_]layers\b")
 _ASSIGNS = {"export", "declare", "local", "readonly", "typeset", "set"}
