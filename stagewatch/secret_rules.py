@@ -104,6 +104,8 @@ def find_secrets(text: str, *, setting: bool = False) -> Iterator[Span]:
                     yield match.span("secret")
 
 
+# Beware of a possessive repeat of a group: Python 3.11.2 keeps part of a try that fails.
+
 # Between the words of a command: as typed, as a list that Python prints, or joined by us.
 _GAP = r"""(?:["'], ?|(?:[ \t\x1f]|\\\n)++)"""
 _ARGUMENT = r"""["']?(?P<secret>(?<=')[^'\n]++|(?<=")[^"\n]++|[^\s"'-][^\s"';]*+)"""
@@ -133,8 +135,8 @@ _FORMS = [
         "-u": rf"""(?<![\w-])(?:-u|--user|--proxy-user)(?:=|{_GAP})?["']?[\w.@$+{{}}-]{{0,200}}+:"""
         r"""(?!//|\d{1,5}\b)(?P<secret>[^\s"']++)""",
         "auth": r"""(?:auth=|Auth)\(["'][^"'\n]*+["'], ?(?=["'])""" + _ARGUMENT,
-        "wandb": rf"""\bwandb{_GAP}["']?login(?:{_GAP}["']?--\w++)*+{_GAP}(?=["']?\S{{8}})"""
-        r"(?![a-z]{1,12}\b(?!-))" + _ARGUMENT,
+        "wandb": rf"""\bwandb{_GAP}["']?login(?>(?:{_GAP}["']?--\w++)*){_GAP}"""
+        r"""(?=["']?\S{8})(?![a-z]{1,12}\b(?!-))""" + _ARGUMENT,
         "sshpass login mysql": rf"\b(?:sshpass|login|mysql)\b(?:{_GAP}[^\s,]{{1,200}}?){{0,6}}?"
         rf"""{_GAP}["']?-p{_GAP}?{_ARGUMENT}""",
         "--password-stdin": rf"\becho{_GAP}{_ARGUMENT}" + r"""["']? ?\|[^|\n]*?--password-stdin""",
@@ -163,7 +165,7 @@ def _value_pattern(ends: str) -> re.Pattern[str]:
         r"""\[\w++\]|\{[^{}\s"']*+\}|[^\s"'\\;|,&)\]}]|\\[^"\n]"""
         r"""|(?!&&)[,&)\]}]++(?=[^\s"'\\;|])(?![\w.-]++=)"""  # Punctuation within a password.
     )
-    return re.compile(rf"(?:{quoted})(?:{quoted}|\\'|[\w$])*+|(?:{quoted}|{bare})++")
+    return re.compile(rf"(?:{quoted})(?:{quoted}|\\'|[\w$])*|(?:{quoted}|{bare})+")
 
 
 _VALUE = {True: _value_pattern(r"\x1f"), False: _value_pattern(r"\n\x1f")}

@@ -54,6 +54,8 @@ SHELL_LINES = [
     "PGPASSWORD=«swordfish» psql -h db",
     "huggingface-cli login --token \\\n  «made-up-value» --add-to-git-credential",
     "wandb login --relogin «0123456789abcdef»",
+    "wandb login «0123456789abcdef»",
+    "wandb login  '«0123456789abcdef»'",
     "docker login -u me -p «made-up-value» registry.invalid",
     "echo «made-up-value» | docker login --password-stdin",
     "aws configure set aws_secret_access_key «made/up+value0123456789»",

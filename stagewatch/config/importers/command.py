@@ -17,7 +17,7 @@ MAX_CHARACTERS = 2**18
 
 _TOKEN = re.compile(
     rf"""(?P<comment>\#[^\n]*)
-      | (?P<word>(?!\d>)(?:{GAP}|'[^']*'|"(?:\\.|[^"\\])*+"|\\.|[^\s'"\\<>|&;])++)
+      | (?P<word>(?!\d>)(?:{GAP}|'[^']*'|"(?:\\.|[^"\\])*+"|\\.|[^\s'"\\<>|&;])+)
       | (?P<operator>\d?>>?&?|[<|&;]+|\n)
       | (?P<stray>\S)""",
     re.VERBOSE | re.DOTALL,

@@ -17,11 +17,11 @@ _START = re.compile(
         [ ]+""",
     re.MULTILINE | re.VERBOSE,
 )
-_ENTRY = re.compile(r"(?:\$'(?:\\.|[^'\\])*+'|'[^']*+'|\\.|[^\n'\\])++", re.DOTALL)
+# Beware of a possessive repeat of a group: Python 3.11.2 keeps part of a try that fails.
+_ENTRY = re.compile(r"(?:\$'(?:\\.|[^'\\])*+'|'[^']*+'|\\.|[^\n'\\])+", re.DOTALL)
 _ESCAPED = re.compile(r"'[^']*+'|\\.|\$'((?:\\.|[^'\\])*+)'", re.DOTALL)
-# The outer repeat is not possessive: Python 3.11.2 would keep part of a try that fails.
 _ASSIGNMENTS = re.compile(
-    r"(?:\w+(?:\[[^\]]*\])?\+?=(?:\(.*|(?:'[^']*+'|\\.|[^\s'\\])*+)\s*)*", re.S
+    r"(?:\w+(?:\[[^\]]*\])?\+?=(?:\(.*|(?:'[^']*+'|\\.|[^\s'\\])*)\s*)*", re.S
 )
 _MODEL = re.compile(r"--(?:encoder[-_])?num[-_]layers\b")
 _ASSIGNS = {"export", "declare", "local", "readonly", "typeset", "set"}
