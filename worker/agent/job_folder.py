@@ -25,7 +25,7 @@ MEMORY_NEEDED = 32 << 20
 
 class JobFolder:
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=install.local_storage(MEMORY_NEEDED)))
+        self.path = install.make_job_folder(PREFIX, MEMORY_NEEDED)
         self._lock = os.open(self.path, os.O_RDONLY)
         with suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_SH)

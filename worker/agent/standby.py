@@ -16,7 +16,7 @@ from stagewatch.protocol.job import (
 )
 from stagewatch.protocol.worker import Lease
 
-from ..watchdog.install import install_probe, probe_environment, probe_places
+from ..watchdog.install import install_probe, probe_environment
 from ..watchdog.kept_job import KeptJob
 from .job_folder import JobFolder
 
@@ -70,8 +70,7 @@ class Standby:
     def _start(self, lease: Lease, environment: Mapping[str, str]) -> KeptJob:
         self.folder.launch.touch()  # The next agent looks for it.
         os.mkfifo(self.folder.path / ORDER_FILE)
-        path, files = probe_places(self.folder.watch)
-        install_probe(path)
+        path, files = install_probe(self.folder.watch)
         own = {name: value for name, value in environment.items() if name not in OF_THE_ATTEMPT}
         own |= {JOB_DIR_VARIABLE: str(self.folder.path), ROOM_VARIABLE: "-" * ROOM_CHARACTERS}
         command = [sys.executable, "-P", "-m", f"{TRAINER_MODULE}.standby"]

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from stagewatch.settings import Settings
 from ..watchdog import keeper
 from ..watchdog.checkpoints.tracker import with_checkpoint
 from ..watchdog.host import host_name
-from ..watchdog.install import local_storage
+from ..watchdog.install import make_job_folder
 from ..watchdog.kept_job import KeptJob, describe_survivors, torchrun_grace
 from ..watchdog.node import NodeWatch
 from .onlooker import Onlooker
@@ -45,9 +44,7 @@ class Launch:
         self._exited: float | None = None
         self._stopping: float | None = None
         self._explained = False
-        self._folder = Path(
-            tempfile.mkdtemp(prefix="stagewatch-", dir=local_storage(MEMORY_NEEDED))
-        )
+        self._folder = make_job_folder("stagewatch-", MEMORY_NEEDED)
         self.node = make_node(self._folder)
         variables = {
             **torchrun_grace(self._stop_timeout),

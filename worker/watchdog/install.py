@@ -17,21 +17,19 @@ IN_MEMORY = Path("/dev/shm")
 """Never a network file system, and not full when the disk is."""
 
 
-def local_storage(needed: int) -> Path:
-    """Where a job's folder can go."""
+def make_job_folder(prefix: str, needed: int) -> Path:
+    """In memory, if that has room for so many bytes."""
     has_room = os.access(IN_MEMORY, os.W_OK) and shutil.disk_usage(IN_MEMORY).free > needed
-    return IN_MEMORY if has_room else Path(tempfile.gettempdir())
+    return Path(tempfile.mkdtemp(prefix=prefix, dir=IN_MEMORY if has_room else None))
 
 
-def probe_places(watch_folder: Path) -> tuple[Path, Path]:
-    """The folders for the probe's code and for the ranks' files."""
+def install_probe(watch_folder: Path) -> tuple[Path, Path]:
+    """Gives the folders of the probe's code and of the ranks' files.
+
+    A copy shows the job nothing else of this environment, and outlasts an upgrade of it.
+    """
     path, files = watch_folder.absolute() / "path", watch_folder.absolute() / "ranks"
     files.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return path, files
-
-
-def install_probe(path: Path) -> None:
-    """A copy shows the job nothing else of this environment, and outlasts an upgrade of it."""
     package = path / layout.PACKAGE
     stand_in = package / layout.STAND_IN / "stagewatch"
     stand_in.mkdir(parents=True, exist_ok=True)
@@ -39,6 +37,7 @@ def install_probe(path: Path) -> None:
         shutil.copyfile(module, (path if module.stem == "sitecustomize" else package) / module.name)
     for name in SCRIPT_MODULES:
         shutil.copyfile(Path(stagewatch.__file__).with_name(name), stand_in / name)
+    return path, files
 
 
 def probe_environment(base: Mapping[str, str], path: Path, files: Path) -> dict[str, str]:

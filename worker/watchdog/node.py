@@ -25,7 +25,7 @@ from .channels import Channels
 from .crashes import first_crash
 from .exit_work import ExitWork
 from .history import TRANSFERS
-from .install import install_probe, probe_environment, probe_places
+from .install import install_probe, probe_environment
 from .job_secrets import JobSecrets
 from .probed import Probed, whole
 from .profiling.orders import ProfileOrders
@@ -53,8 +53,7 @@ class NodeWatch:
         builtin_trainer: bool = False,
         kill_after: float | None = None,
     ) -> None:
-        self._path, self._files = probe_places(folder)
-        install_probe(self._path)
+        self._path, self._files = install_probe(folder)
         self._host = host
         self._log_tail = log_tail
         self._builtin_trainer = builtin_trainer
