@@ -16,7 +16,6 @@ from stagewatch.restarts import Decision, Signature, decide
 
 from ..watchdog.background import in_background
 from ..watchdog.host import host_name
-from ..watchdog.node import NodeWatch
 from ..watchdog.ptrace import ptrace_problem
 from .guard import Guard
 from .launch import Launch
@@ -42,12 +41,10 @@ FAILED_PEER_SECONDS = 5.0
 class Options:
     command: list[str]
     limits: WatchdogSpec
-    report_only: bool
     restarts: int
-    include_locals: bool
-    checkpoints: str | None = None
-    server: bool = False
-    name: str | None = None
+    checkpoints: str | None
+    server: bool
+    name: str | None
 
 
 def run_guarded(options: Options, reports: ReportFolder) -> int:
@@ -66,8 +63,7 @@ class _Attempts:
         self._options = options
         self._reports = reports
         self._relay = relay
-        self._host = host_name()
-        self._group = NodeGroup(reports.path, self._host)
+        self._group = NodeGroup(reports.path, host_name())
         self._faults: set[str] = set()
         self._signature: Signature | None = None
         self._earlier: list[Signature] = []
@@ -120,20 +116,13 @@ class _Attempts:
         self._onlooker.end(ending, status, self._crash)
 
     def _attempt(self) -> int:
-        options, me = self._options, self._group.me
+        command, limits, me = self._options.command, self._options.limits, self._group.me
         if self._relay.ending:
             return 128 + self._relay.ending
-        make_node = partial(
-            NodeWatch,
-            host=self._host,
-            redactor=self._onlooker.redactor,
-            include_locals=options.include_locals,
-            kill_after=None if options.report_only else options.limits.kill_after,
-        )
         if checkpoints := self._checkpoints:
             self._onlooker.record(choose_aloud(checkpoints))
         chosen = checkpoints.chosen if checkpoints else None
-        launch = Launch(options.command, me.attempt, self._relay, make_node, chosen, self._onlooker)
+        launch = Launch(command, limits, me.attempt, self._relay, chosen, self._onlooker)
         me.outcome, status = self._follow(launch)
         if me.outcome == "hung":
             launch.node.freeze()
@@ -160,7 +149,7 @@ class _Attempts:
         while (status := launch.wait(TICK_SECONDS)) is None:
             if self._checkpoints:
                 self._keep(partial(self._checkpoints.look, launch.node.rank_table))
-            if self._despite_faults(guard.look) and not self._options.report_only:
+            if self._despite_faults(guard.look) and self._options.limits.on_hang != "report":
                 say(f"ending the hung job; its report is in {self._reports.path}")
                 self._signature = Signature.of_hang(guard.report)
                 return "hung", HUNG
@@ -235,10 +224,8 @@ def _onlooker(options: Options, group: NodeGroup) -> Onlooker:
         return Onlooker()
     from .external_run import ExternalRun
 
-    on_hang = "report" if options.report_only else "restart"
-    shown = options.limits.model_copy(update={"on_hang": on_hang, "locals": options.include_locals})
     try:
-        return ExternalRun(group, options.name, options.command, shown, options.restarts)
+        return ExternalRun(group, options.name, options.command, options.limits, options.restarts)
     except (StagewatchError, OSError) as error:
         say(f"warning: the job runs without the server: {error}")
         return Onlooker()

@@ -105,10 +105,9 @@ def watch(
         from .report_folder import ReportFolder
 
     reports = ReportFolder(report_dir or Settings().make_home() / "reports", on_report)
-    limits = WatchdogSpec()
+    limits = WatchdogSpec(on_hang="report" if report_only else "restart", locals=include_locals)
     if kill_after is not None:
-        limits = WatchdogSpec(kill_after=kill_after, spare_working=spare_working)
-    options = Options(
-        command, limits, report_only, restarts, include_locals, checkpoints, server, name
-    )
+        given = {"kill_after": kill_after, "spare_working": spare_working}
+        limits = limits.model_copy(update=given)
+    options = Options(command, limits, restarts, checkpoints, server, name)
     raise typer.Exit(run_guarded(options, reports))

@@ -3,9 +3,8 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
-from pathlib import Path
 
+from stagewatch.config.spec import WatchdogSpec
 from stagewatch.errors import StagewatchError
 from stagewatch.report.wording import duration
 from stagewatch.settings import Settings
@@ -32,9 +31,9 @@ class Launch:
     def __init__(
         self,
         command: list[str],
+        limits: WatchdogSpec,
         attempt: int,
         relay: SignalRelay,
-        make_node: Callable[[Path], NodeWatch],
         checkpoint: str | None,
         onlooker: Onlooker,
     ) -> None:
@@ -45,11 +44,14 @@ class Launch:
         self._stopping: float | None = None
         self._explained = False
         self._folder = make_job_folder("stagewatch-", MEMORY_NEEDED)
-        self.node = make_node(self._folder)
-        variables = {
-            **torchrun_grace(self._stop_timeout),
-            **with_checkpoint(os.environ, checkpoint),
-        }
+        self.node = NodeWatch(
+            self._folder,
+            host=host_name(),
+            redactor=onlooker.redactor,
+            include_locals=limits.locals,
+            kill_after=None if limits.on_hang == "report" else limits.kill_after,
+        )
+        variables = torchrun_grace(self._stop_timeout) | with_checkpoint(os.environ, checkpoint)
         variables["STAGEWATCH_ATTEMPT"] = str(attempt)
         streams = onlooker.connect(self._folder, self.node, variables)
         try:
