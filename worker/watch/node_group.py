@@ -182,7 +182,7 @@ class NodeGroup:
     def _write(self, kind: str, content: Message) -> None:
         assert self._folder
         path = self._folder / f"{self.me.name}.{kind}"
-        replace_file(path, content.model_dump_json(exclude_defaults=True), self._folder)
+        replace_file(path, content.model_dump_json(exclude_defaults=True).encode(), self._folder)
 
     def _sight(self, path: Path) -> None:
         try:

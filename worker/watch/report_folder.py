@@ -42,11 +42,12 @@ def _show(content: RenderableType, soft_wrap: bool = False) -> None:
         sys.stderr.flush()
 
 
-def replace_file(path: Path, text: str, scratch: Path) -> None:
+def replace_file(path: Path, content: bytes, scratch: Path) -> None:
     """Readers see the old content or the new, and no other file beside it."""
-    scratch.mkdir(parents=True, exist_ok=True)
+    for folder in {scratch, path.parent}:
+        folder.mkdir(parents=True, exist_ok=True)
     part = scratch / f"{path.name}.part"
-    part.write_text(text, encoding="utf-8")
+    part.write_bytes(content)
     part.replace(path)
 
 
@@ -72,7 +73,6 @@ class ReportFolder:
 
     def publish(self, name: str, report: Report, bundle: Bundle, before: Report | None) -> None:
         """Write the report anew. Print it, and run the user's command, only if it is news."""
-        path = self.path / f"{name}.json"
         news = before is None or _verdict(before) != _verdict(report)
         if news and report.status == "recovered":
             say("the job went on by itself")
@@ -80,42 +80,37 @@ class ReportFolder:
             _show(render_text(report))
         if self.also_to:
             self.also_to(name, report, bundle, news)
-        link = f"{EVIDENCE_FOLDER}/{name}.json"
-        scratch = self.path / EVIDENCE_FOLDER
-        evidence = bundle.to_json()
-        page = render_html(report, link, bundle=evidence)
-        try:
-            replace_file(self.path / link, evidence.decode(), scratch)
-            replace_file(path.with_suffix(".html"), page, scratch)
-            replace_file(path, report.model_dump_json(indent=2), scratch)
-        except OSError as error:
-            say(f"warning: the report could not be saved: {error}")
-            return
-        if news:
-            say(f"{report.status} report: {path.with_suffix('.html')}")
+        if _save(self.path, name, report, bundle.to_json()) and news:
+            say(f"{report.status} report: {self.path / name}.html")
             if self._on_report:
-                self._hooks.submit(_run_hook, self._on_report, path)
+                self._hooks.submit(_run_hook, self._on_report, self.path / f"{name}.json")
 
     def publish_slowdown(self, report: Report, profiles: Profiles) -> None:
         """Apart from the hang reports, and from the command that acts on those."""
         _show(render_text(report))
         folder, name = self.path / SLOW_FOLDER, self.new_name("slow")
-        scratch, link = folder / EVIDENCE_FOLDER, f"{EVIDENCE_FOLDER}/{name}.json"
-        evidence, trace = profiles.to_json(), perfetto_trace(profiles.profiles[-1])
-        page = render_html(report, link, bundle=evidence, trace=trace)
-        try:
-            (folder / TRACE_FOLDER).mkdir(parents=True, exist_ok=True)
-            replace_file(folder / link, evidence.decode(), scratch)
-            replace_file(folder / TRACE_FOLDER / f"{name}.json", trace.decode(), scratch)
-            replace_file(folder / f"{name}.html", page, scratch)
-            replace_file(folder / f"{name}.json", report.model_dump_json(indent=2), scratch)
-        except OSError as error:
-            say(f"warning: the report could not be saved: {error}")
-        else:
+        if _save(folder, name, report, profiles.to_json(), perfetto_trace(profiles.profiles[-1])):
             say(f"the job goes on; slowdown report: {folder / name}.html")
 
     def close(self) -> None:
         self._hooks.shutdown()
+
+
+def _save(
+    folder: Path, name: str, report: Report, evidence: bytes, trace: bytes | None = None
+) -> bool:
+    """The report's JSON comes last, so that whoever finds it finds the rest too."""
+    link = f"{EVIDENCE_FOLDER}/{name}.json"
+    files = {link: evidence} | ({f"{TRACE_FOLDER}/{name}.json": trace} if trace else {})
+    files[f"{name}.html"] = render_html(report, link, bundle=evidence, trace=trace).encode()
+    files[f"{name}.json"] = report.model_dump_json(indent=2).encode()
+    try:
+        for file, content in files.items():
+            replace_file(folder / file, content, folder / EVIDENCE_FOLDER)
+    except OSError as error:
+        say(f"warning: the report could not be saved: {error}")
+        return False
+    return True
 
 
 def _verdict(report: Report) -> tuple[str, str, set[int | None]]:
