@@ -4,9 +4,7 @@ Its port is shared by all of a user's NCCL processes on a host, and any of them 
 connection. So it is asked only where every socket on that port is one of this job's ranks'.
 """
 
-import contextlib
 import ipaddress
-import os
 import socket
 import struct
 import time
@@ -18,7 +16,7 @@ import psutil
 from stagewatch.diagnosis.evidence import RasReport
 from stagewatch.diagnosis.parsing.ras import read_ras
 
-from .processes import environment_of
+from .processes import environment_of, open_files
 
 DEFAULT_PORT = 28028
 QUESTION = b"timeout 2\nverbose status\n"
@@ -44,7 +42,7 @@ def _own_address(ranks: Collection[psutil.Process]) -> tuple[str, int] | None:
     chosen = environment_of(next(iter(ranks), None)).get("NCCL_RAS_ADDR", "").rpartition(":")[2]
     port = int(chosen) if chosen.isdecimal() else DEFAULT_PORT
     listeners = dict(_listeners(port))
-    if not listeners or not listeners.keys() <= {link for r in ranks for link in _open_files(r)}:
+    if not listeners or not listeners.keys() <= {link for r in ranks for link in open_files(r.pid)}:
         return None
     return next(iter(listeners.values())), port
 
@@ -59,13 +57,6 @@ def _listeners(port: int) -> Iterator[tuple[str, str]]:
                 address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
                 loopback = "127.0.0.1" if address.version == 4 else "::1"
                 yield f"socket:[{fields[9]}]", loopback if address.is_unspecified else str(address)
-
-
-def _open_files(process: psutil.Process) -> Iterator[str]:
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{process.pid}/fd") as entries:
-        for entry in entries:
-            with contextlib.suppress(OSError):
-                yield os.readlink(entry)
 
 
 def _ask(address: tuple[str, int]) -> str:

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -52,6 +53,14 @@ def _paused_by_py_spy(pid: int) -> bool:
 def status_field(pid: int, name: str) -> str:
     match = re.search(rf"^{name}:\s*(.*)$", proc_text(pid, "status"), re.MULTILINE)
     return match[1] if match else ""
+
+
+def open_files(pid: int) -> Iterator[str]:
+    """Sockets too, as `socket:[INODE]`."""
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                yield os.readlink(entry)
 
 
 def thread_is_running(pid: int, thread: int) -> bool | None:

@@ -1,11 +1,11 @@
 """The bytes on a process's TCP connections. /proc counts those of `write`, but not of `send`."""
 
 import contextlib
-import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+
+from .processes import open_files
 
 # From linux/netlink.h, sock_diag.h, inet_diag.h and tcp.h. `ss -i` asks the same.
 NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, DUMP_REQUEST, INET_DIAG_INFO = 4, 20, 0x301, 2
@@ -18,12 +18,7 @@ _ACKED_AND_RECEIVED = struct.Struct("=120xQQ")
 
 def tcp_bytes(pids: Iterable[int]) -> dict[int, int]:
     """Sent and received on each connection, by its inode. Empty where the kernel does not tell."""
-    links = set()
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            for link in Path(f"/proc/{pid}/fd").iterdir():
-                with contextlib.suppress(OSError):
-                    links.add(os.readlink(link))
+    links = {link for pid in pids for link in open_files(pid)}
     moved = {}
     for family in (socket.AF_INET, socket.AF_INET6) if links else ():
         with contextlib.suppress(OSError, struct.error):
