@@ -117,18 +117,13 @@ class Agent:
             for attempt_id, attempt in self._attempts.items()
             if attempt_id in pending or attempt.running
         }
-        pulses = [
-            self._attempts[attempt_id].pulse
-            if attempt_id in self._attempts
-            else AttemptPulse(attempt_id=attempt_id)
-            for attempt_id in pending
-        ]
+        pulses = {attempt_id: attempt.pulse for attempt_id, attempt in self._attempts.items()}
         node = self._node
         self._withheld = node.withholding.look(node.host, node.slots.faults)
         heartbeat = Heartbeat(
             withheld=self._withheld,
             incarnation=self._incarnation,
-            attempts=pulses,
+            attempts=[pulses.get(each) or AttemptPulse(attempt_id=each) for each in pending],
             leaving=leaving,
             pruned=self._pruner.done,
             reserves=node.reserves.attempts(),

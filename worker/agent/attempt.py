@@ -282,19 +282,16 @@ class Attempt:
         preempted = self._preempted()
         if not preempted and (refusal := job.refusal()):
             return [refusal, Ended(exit_code=None)]
-        ending: list[Record] = []
-        if care and (outcome := care.outcome(succeeded=job.succeeded, preempted=preempted)):
-            if outcome.result == "stopped" and not job.succeeded:
-                outcome.unsaved = care.why_unsaved(crash, killed=self._kill)
-            killed = True
-            ending.append(outcome)
+        outcome = care.outcome(succeeded=job.succeeded, preempted=preempted) if care else None
+        ending: list[Record] = [outcome] if outcome else []
         if job.succeeded:
             return [*ending, Ended(exit_code=0)]
+        if care and outcome:
+            outcome.unsaved, killed = care.why_unsaved(crash, killed=self._kill), True
         if preempted and not (self._kill or self._journal.has_outcome):
-            if not any(isinstance(record, Outcome) for record in ending):
-                unsaved = "it ended as its worker left" if job.pulses else None
-                ending.append(Outcome(result="stopped", unsaved=unsaved))
-            return [*ending, Ended(exit_code=job.exit_code, killed=True)]
+            unsaved = "it ended as its worker left" if job.pulses else None
+            outcome = outcome or Outcome(result="stopped", unsaved=unsaved)
+            return [outcome, Ended(exit_code=job.exit_code, killed=True)]
         if crash is None and not killed:
             crash = job.launcher_crash()
         return [*ending, Ended(exit_code=job.exit_code or 1, killed=killed, crash=crash)]
@@ -318,7 +315,7 @@ class Attempt:
             self._journal.record([Notice(kind="unkillable", level="error", message=message)])
 
     def _collect(self, job: Job) -> None:
-        self._journal.record(job.take_records())
+        self._journal.record(job.records.take())
         self._journal.record_logs(job.logs.take())
 
     def _publish(self, **changes: object) -> None:

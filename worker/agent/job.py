@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from stagewatch.protocol.job import Outcome
 from stagewatch.protocol.ranks import Crash, RankPulse
-from stagewatch.protocol.worker import Lease, Record
+from stagewatch.protocol.worker import Lease
 from stagewatch.redaction import Redactor
 
 from ..delivery.logs import Logs
@@ -51,7 +51,7 @@ class Job(ExitStack):
             self._own(standby.kept)
         self.logs = Logs(self.folder.pipe, self._ranks, lambda: self.watch.redactor())
         self.callback(self.logs.close)
-        self._records = RankRecords(self.folder.records, self._ranks)
+        self.records = RankRecords(self.folder.records, self._ranks)
         self.watch = NodeWatch(
             self.folder.watch,
             host=self._node.host,
@@ -122,9 +122,6 @@ class Job(ExitStack):
             self.watch.attach(self._kept.keeper_pid)
             self._attached = True
         return self._attached
-
-    def take_records(self) -> list[Record]:
-        return self._records.take()
 
     def terminate_ranks(self) -> None:
         """Each once, as it appears, and none where Slurm has seen to it."""

@@ -2,14 +2,15 @@
 
 import math
 import signal
-import threading
 import time
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from stagewatch.protocol.job import HEEDS_STOP, Notice, Outcome
 from stagewatch.protocol.ranks import Crash
 from stagewatch.protocol.worker import Lease, Record
 
+from ..watchdog.background import in_background
 from ..watchdog.checkpoints.tracker import JobCheckpoints
 from ..watchdog.processes import status_field
 from .job import Job
@@ -36,7 +37,7 @@ class ScriptCare:
         self._next_look = 0.0
         self._next_stop_check = 0.0 if lease.spec.preemptible and self._first_node else math.inf
         self._deaf_at = time.monotonic() + DEAF_SECONDS
-        self._lister: threading.Thread | None = None
+        self._listing: Future[None] | None = None
         self._saved = False
         self.superseded = False
         """All attempts share one folder, so one that was cut off must not outlive its successor."""
@@ -76,22 +77,18 @@ class ScriptCare:
 
     def _look_at_folder(self, now: float, *, last: bool = False) -> list[Notice]:
         """Once the run's folder holds something, no attempt may start without it."""
-        if last or (now >= self._next_look and not (self._lister and self._lister.is_alive())):
+        if last or (now >= self._next_look and (self._listing is None or self._listing.done())):
             self._next_look = now + LOOK_SECONDS
             # A mount that hangs must not hang the thread that reports the job's stall.
-            self._lister = threading.Thread(target=self._list, name="run folder", daemon=True)
-            self._lister.start()
-            self._lister.join(LAST_LOOK_SECONDS if last else 0)
+            self._listing = in_background(self._list)
+            wait([self._listing], LAST_LOOK_SECONDS if last else 0)
         if self._used or not self._saved:
             return []
         self._used = True
         path = str(self._folder.script)
         message = f"The script keeps checkpoints in {path}."
-        return [
-            Notice(
-                kind="checkpoint_folder_used", level="info", message=message, data={"path": path}
-            )
-        ]
+        kind = "checkpoint_folder_used"
+        return [Notice(kind=kind, level="info", message=message, data={"path": path})]
 
     def _list(self) -> None:
         self.superseded = self._folder.newest_attempt() > self._attempt
