@@ -32,7 +32,6 @@ class Pipeline:
         self._stages = [_StageModule(network, stage) for stage in network.stages]
         self._built_for: tuple[object, ...] = ()
         self._schedules: dict[int, Any] = {}
-        self._token_weight = 0.0
         self._total = torch.zeros((), dtype=torch.float64, device=self._topology.device)
 
     def run(self, batch: Batch, loss_factor: float) -> Tensor:
@@ -51,7 +50,6 @@ class Pipeline:
 
     def _run_round(self, batch: Batch, microbatches: range, loss_factor: float) -> None:
         described = {number: batch.describe(number, loss_factor) for number in microbatches}
-        self._token_weight = described[microbatches[0]].token_weight
         for stage in self._stages:
             stage.coming = iter(described.items())
 
@@ -69,7 +67,7 @@ class Pipeline:
             raise (error.__cause__ or error) from None
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        loss = self._network.loss(hidden, targets, self._token_weight)
+        loss = self._network.loss(hidden, targets, self._stages[-1].latest.token_weight)
         self._total += loss.detach()
         return loss
 
@@ -109,10 +107,10 @@ class _StageModule(nn.Module):
         self.coming: Iterator[tuple[int, Microbatch]] = iter(())
 
     def forward(self, x: Tensor) -> Tensor:
-        microbatch, described = next(self.coming)
+        microbatch, self.latest = next(self.coming)
         place = partial(mark, stage=self.stage, microbatch=microbatch)
         place(doing="forward")
-        output = self._run(self.stage, x, described)
+        output = self._run(self.stage, x, self.latest)
         if output.requires_grad:
             output.register_hook(lambda _: place(doing="backward"))
         return output
