@@ -79,8 +79,7 @@ def _require_same_view(folder: Path, topology: Topology) -> None:
 
 def _verify_share(folder: Path, topology: Topology) -> None:
     manifest = read_manifest(folder)
-    for file in [*manifest.files, *manifest.tokenizer][
-        topology.rank :: topology.checkpoints.size()
-    ]:
+    files = [*manifest.files, *manifest.tokenizer]
+    for file in files[topology.rank :: topology.checkpoints.size()]:
         verify(folder, file)
         progress()

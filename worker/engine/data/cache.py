@@ -52,10 +52,8 @@ class Cache:
     def get(self, source: Path, identity: object, dtype: np.dtype[Any], make: Make) -> TokenFile:
         """`identity` is JSON, and holds all that the content depends on."""
         key = sha256(json.dumps(identity).encode()).hexdigest()[:32]
-        entry, tell = (
-            self.folder / f"{key}.v{FORMAT_VERSION}.tokens",
-            partial(self.on_progress, source),
-        )
+        entry = self.folder / f"{key}.v{FORMAT_VERSION}.tokens"
+        tell = partial(self.on_progress, source)
         if not (tokens := _whole(entry, dtype)):
             try:
                 with _turn(entry, lambda: bool(_whole(entry, dtype)), lambda: tell(None)):
@@ -101,9 +99,8 @@ def _whole(entry: Path, dtype: np.dtype[Any]) -> TokenFile | None:
     """None unless the entry has the size that was written; a copy of a cache may be cut short."""
     with suppress(OSError, ValueError):
         written = json.loads(entry.with_suffix(".written").read_text())
-        if [entry.stat().st_size, entry.with_suffix(".documents").stat().st_size] == written[
-            "sizes"
-        ]:
+        sizes = [path.stat().st_size for path in (entry, entry.with_suffix(".documents"))]
+        if sizes == written["sizes"]:
             return _opened(entry, dtype, written)
     return None
 

@@ -173,12 +173,8 @@ def _conversations(
 def _texts(
     found: _Found, weight: Weight | None, trainer: TrainerSpec, tokenizer: Tokenizer, cache: Cache
 ) -> Source:
-    path, files, key, seq_len = (
-        found.path,
-        found.files,
-        trainer.data.text_key,
-        trainer.model.seq_len,
-    )
+    path, files = found.path, found.files
+    key, seq_len = trainer.data.text_key, trainer.model.seq_len
     assert seq_len, "the spec must be complete"
     if len(found.indexed) == 1:
         (tokens,) = found.indexed
@@ -198,10 +194,10 @@ def _texts(
     )
     warnings = [both] * (found.has_messages and key == "text")
     if weight is None:
-        return Source(path, 1, tokens, range(0), _held_out(path, tokens, seq_len), None, warnings)
-    return Source(
-        path, weight, tokens, *_split(path, tokens, trainer.data, seq_len), None, warnings
-    )
+        train, validation = range(0), _held_out(path, tokens, seq_len)
+    else:
+        train, validation = _split(path, tokens, trainer.data, seq_len)
+    return Source(path, 1 if weight is None else weight, tokens, train, validation, None, warnings)
 
 
 def _joined(shards: list[TokenFile], on_share: OnShare, facts: Counter[str]) -> Iterator[Block]:

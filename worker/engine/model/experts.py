@@ -36,9 +36,8 @@ class Experts(nn.Module):
         if arch.normalize_router:
             weights = weights / weights.sum(-1, keepdim=True)
         picks = chosen.flatten(1)
-        by_row = picks.new_zeros(len(x), arch.experts).scatter_add_(
-            1, picks, torch.ones_like(picks)
-        )
+        by_row = picks.new_zeros(len(x), arch.experts)
+        by_row.scatter_add_(1, picks, torch.ones_like(picks))
         load, loss = by_row.sum(0), self._balancing_loss(shares, by_row)
         context.routing = Routing(load, loss.detach())
         if factor := self.plan.router_loss * context.microbatch.row_weight / self.layers:

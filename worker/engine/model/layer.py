@@ -56,11 +56,8 @@ class Attention(nn.Module):
         super().__init__()
         arch, sequence = plan.arch, plan.topology.sequence
         self.tensor, self.rotate = plan.topology.tensor, plan.operations.rotate
-        self.head_size, self.scale, self.window = (
-            arch.head_size,
-            arch.attention_scalar**-0.5,
-            window,
-        )
+        self.head_size, self.window = arch.head_size, window
+        self.scale = arch.attention_scalar**-0.5
         self.q = ColumnLinear(plan, arch.query_hidden, arch.attention_bias)
         self.k = ColumnLinear(plan, arch.kv_hidden, arch.attention_bias)
         self.v = ColumnLinear(plan, arch.kv_hidden, arch.attention_bias)

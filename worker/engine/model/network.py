@@ -44,14 +44,13 @@ class Network(nn.Module):
 
     def shards(self) -> Iterator[Shard]:
         """In the order of the forward pass."""
+        later_rank = self.plan.topology.tensor.rank > 0
         for path, module in self.named_modules():
             if isinstance(module, Placed):
                 tied_copy = module is self.embed and not self.first
                 for name, placement in module.placements.items():
-                    is_copy = tied_copy or (
-                        self.plan.topology.tensor.rank and not placement.sharded
-                    )
-                    yield Shard(f"{path}.{name}", getattr(module, name), placement, bool(is_copy))
+                    is_copy = tied_copy or (later_rank and not placement.sharded)
+                    yield Shard(f"{path}.{name}", getattr(module, name), placement, is_copy)
 
     def forward(self, tokens: Tensor, targets: Tensor, microbatch: Microbatch) -> Tensor:
         """The summed loss of a microbatch, on a rank that holds the only stage."""

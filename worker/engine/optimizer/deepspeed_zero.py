@@ -121,14 +121,8 @@ def _parallel_unit(topology: Topology) -> SimpleNamespace:
         "pipeline_model": topology.pipeline,
         "model": topology.model,
     }
-    return SimpleNamespace(
-        **{
-            f"get_{name}_parallel_{what}": lambda value=value: value
-            for name, axis in axes.items()
-            for what, value in {
-                "group": axis.group,
-                "rank": axis.rank,
-                "world_size": axis.size,
-            }.items()
-        }
-    )
+    getters: dict[str, object] = {}
+    for name, axis in axes.items():
+        for what, value in (("group", axis.group), ("rank", axis.rank), ("world_size", axis.size)):
+            getters[f"get_{name}_parallel_{what}"] = lambda value=value: value
+    return SimpleNamespace(**getters)

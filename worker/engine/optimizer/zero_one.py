@@ -20,7 +20,7 @@ from stagewatch.config.spec import OptimizerSpec
 from ..model.context import Microbatch
 from ..model.network import Network
 from ..model.shards import Shard
-from ..topology import Axis
+from ..topology import Topology
 from .base import Optimizer, Partition, make_adam
 
 _ALIGNMENT = 128
@@ -35,15 +35,8 @@ class ZeroOne(Optimizer):
     def __init__(self, settings: OptimizerSpec, network: Network) -> None:
         self._network, self._topology, self._clip = network, network.plan.topology, settings.clip
         self._loss_scale = 1.0
-        self._buckets = [
-            _Bucket(
-                shards,
-                self._topology.expert_replicas
-                if shards[0].placement.of_experts
-                else self._topology.replicas,
-            )
-            for shards in _grouped(list(network.shards()))
-        ]
+        groups = _grouped(list(network.shards()))
+        self._buckets = [_Bucket(shards, self._topology) for shards in groups]
         self._homes = {id(s.parameter): bucket for bucket in self._buckets for s in bucket.shards}
         self._reducing = 0
         self.adam = make_adam(settings, [(b.shards[0], b.master) for b in self._buckets])
@@ -78,9 +71,8 @@ class ZeroOne(Optimizer):
             bucket.wait()
         self._sum_tied_gradients()
         # A copy adds nothing to the norm, unless it is not finite.
-        squares = torch.stack(
-            [b.squares() * (not b.shards[0].is_copy) for b in self._buckets]
-        ).sum()
+        own = [bucket.squares() * (not bucket.shards[0].is_copy) for bucket in self._buckets]
+        squares = torch.stack(own).sum()
         dist.all_reduce(squares)
         norm = squares.sqrt() / self._loss_scale
         excess = ((norm + 1e-6) / (self._clip or math.inf)).clamp(min=1)
@@ -111,7 +103,8 @@ class ZeroOne(Optimizer):
 class _Bucket:
     """Parameters of one kind side by side. Each replica keeps the state of one equal slice."""
 
-    def __init__(self, shards: list[Shard], replicas: Axis) -> None:
+    def __init__(self, shards: list[Shard], topology: Topology) -> None:
+        replicas = topology.expert_replicas if shards[0].placement.of_experts else topology.replicas
         self.shards, self._replicas = shards, replicas
         self.early, self.awaited = _is_early(shards[0]), 0
         self._work: Any = None
@@ -166,14 +159,8 @@ def _grouped(shards: list[Shard]) -> list[list[Shard]]:
     groups: list[list[Shard]] = []
     filling: dict[object, tuple[list[Shard], int]] = {}
     for shard in reversed(shards):
-        own = shard.placement
-        kind = (
-            shard.is_matrix,
-            shard.is_copy,
-            own.of_experts,
-            _is_early(shard),
-            shard.name == _EMBEDDING,
-        )
+        own, is_embedding = shard.placement, shard.name == _EMBEDDING
+        kind = shard.is_matrix, shard.is_copy, own.of_experts, _is_early(shard), is_embedding
         group, size = filling.get(kind, ([], BUCKET_ELEMENTS))
         if size >= BUCKET_ELEMENTS:
             groups.append(group := [])

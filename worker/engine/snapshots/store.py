@@ -69,9 +69,8 @@ class Snapshots:
         return note.manifest
 
     def is_due(self, step: int) -> bool:
-        return (
-            bool(self._buffers) and step % (self._job.trainer.checkpoint.snapshot_every or 1) == 0
-        )
+        every = self._job.trainer.checkpoint.snapshot_every or 1
+        return bool(self._buffers) and step % every == 0
 
     def take(self, manifest: Manifest) -> None:
         """Begin to copy. The pieces must not change until `wait` has returned."""
