@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from stagewatch.config.continuation import continuation
 from stagewatch.config.flops import flops_per_token
 from stagewatch.config.periods import describe_change
 from stagewatch.config.progress import Step, finished, totals
 from stagewatch.errors import StagewatchError
-from stagewatch.protocol.job import EXPORTED, STOP_FAILED, Notice, Outcome, Started, TrainerJob
+from stagewatch.protocol.job import EXPORTED, STOP_FAILED, Outcome, Started, TrainerJob
 
 from ..probe.marks import mark, progress
 from . import phases
@@ -77,9 +76,7 @@ def _export(checkpoint: Path, folder: Path, records: Records) -> None:
             f"training has finished and is saved in {checkpoint}, but its export failed: {error}. "
             "Resume the run to try again, with another trainer.export if need be"
         ) from error
-    message = f"exported the model to {folder}"
-    notice = Notice(kind=EXPORTED, level="info", message=message, data={"path": str(folder)})
-    records.announce(notice, message)
+    records.inform(EXPORTED, f"exported the model to {folder}", path=str(folder))
 
 
 class Attempt:
@@ -123,18 +120,8 @@ class Attempt:
         if snapshot:
             trainer.resume(snapshot, weights_only=False)
         elif job.resume_from:
-            folders = [Path(folder) for folder in job.resume_from]
             pieces = trainer.pieces_to_load(job.weights_only)
-            manifest = restore(
-                folders,
-                pieces,
-                lambda saved: continuation(
-                    saved.trainer, self._spec, weights_only=job.weights_only
-                ),
-                trainer.topology,
-                records,
-            )
-            trainer.resume(manifest, job.weights_only)
+            trainer.resume(restore(job, pieces, trainer.topology, records), job.weights_only)
         else:
             trainer.initialise()
         self._go_on(fingerprints)
@@ -169,9 +156,7 @@ class Attempt:
             others = f"; so do {len(changed) - 1:,} other sources" * (len(changed) > 1)
             self._records.warn("data_changed", changed[0] + others)
         if before and (message := describe_change(before[-1], now, done)):
-            self._records.announce(
-                Notice(kind="settings_changed", level="info", message=message), message
-            )
+            self._records.inform("settings_changed", message)
         if finished(self._spec, self._trainer.done):
             self._records.warn(
                 "nothing_to_train",

@@ -65,5 +65,8 @@ class Records:
         with self._lock:
             del self._unsaved[: len(lines)]
 
+    def inform(self, kind: str, message: str, **data: object) -> None:
+        self.announce(Notice(kind=kind, level="info", message=message, data=data), message)
+
     def warn(self, kind: str, message: str, **data: object) -> None:
         self.announce(Notice(kind=kind, message=message, data=data), f"warning: {message}")

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from stagewatch.config.continuation import continuation
 from stagewatch.errors import StagewatchError
+from stagewatch.protocol.job import TrainerJob
 
 from ...probe.marks import progress
 from ..records import Records
@@ -14,17 +16,13 @@ from .reading import read_pieces
 
 
 def restore(
-    folders: Sequence[Path],
-    pieces: Sequence[Piece],
-    require_fit: Callable[[Manifest], object],
-    topology: Topology,
-    records: Records,
+    job: TrainerJob, pieces: Sequence[Piece], topology: Topology, records: Records
 ) -> Manifest:
-    """Fill the pieces from the first usable folder. It is an error if there is none."""
+    """Fill the pieces from the job's first usable checkpoint. It is an error if there is none."""
     damaged: dict[Path, DamagedCheckpointError] = {}
-    for folder in folders:
+    for folder in map(Path, job.resume_from):
         try:
-            manifest = _load(folder, pieces, require_fit, topology)
+            manifest = _load(folder, job, pieces, topology)
         except DamagedCheckpointError as error:
             damaged[folder] = error
             continue
@@ -42,16 +40,11 @@ def restore(
     )
 
 
-def _load(
-    folder: Path,
-    pieces: Sequence[Piece],
-    require_fit: Callable[[Manifest], object],
-    topology: Topology,
-) -> Manifest:
+def _load(folder: Path, job: TrainerJob, pieces: Sequence[Piece], topology: Topology) -> Manifest:
     _require_same_view(folder, topology)
     _on_all_ranks(lambda: _verify_share(folder, topology), topology)
     manifest = read_manifest(folder)
-    require_fit(manifest)
+    continuation(manifest.trainer, job.trainer, weights_only=job.weights_only)  # Refuses a misfit.
     _on_all_ranks(lambda: read_pieces(folder, manifest, pieces), topology)
     return manifest
 
