@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ def read_job():
 
 def run_steps(spec, device, train_step):
     """`train_step` takes the number of samples read so far, and returns the step's loss."""
-    with Records(Path(os.environ[JOB_DIR_VARIABLE]), dist.get_rank()) as records:
+    with closing(Records(Path(os.environ[JOB_DIR_VARIABLE]), dist.get_rank())) as records:
         for step in range(1, spec.stop.steps + 1):
             began = time.perf_counter()
             loss = train_step((step - 1) * spec.batch.global_)

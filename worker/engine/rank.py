@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 from stagewatch.config.continuation import continuation
@@ -24,7 +25,7 @@ def main() -> int:
     """Returns the exit status. A crash is left to propagate, so that its traceback is seen."""
     folder = Path(os.environ[JOB_DIR_VARIABLE])
     _log_to_stdout()
-    with Records(folder, int(os.environ["RANK"])) as records:
+    with closing(Records(folder, int(os.environ["RANK"]))) as records:
         try:
             _run(folder, records)
         except StagewatchError as error:

@@ -5,7 +5,6 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 from stagewatch.protocol.job import RECORDS_FOLDER, JobRecord, Metrics, Notice
 
@@ -24,10 +23,7 @@ class Records:
         self._lock = threading.Lock()
         self._unsaved: list[str] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def write(self, record: JobRecord) -> None:

@@ -6,10 +6,9 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable, Iterable
-from functools import wraps
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from stagewatch.config.spec import WatchdogSpec
 from stagewatch.diagnosis.evidence import Bundle
@@ -36,9 +35,6 @@ from .shared_run import ALONE_SECONDS, SharedRun
 
 log = logging.getLogger(__name__)
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 MOST_EVIDENCE_BYTES = 24 << 20
 SAVE_SECONDS = 10
 """How exactly the next `watch` knows when this one was killed."""
@@ -46,16 +42,12 @@ SAVE_SECONDS = 10
 _LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.\w+|deepspeed|accelerate) ")
 
 
-def _sparing_the_job(method: Callable[P, T]) -> Callable[P, T | None]:
-    @wraps(method)
-    def spare(*args: P.args, **kwargs: P.kwargs) -> T | None:
-        try:
-            return method(*args, **kwargs)
-        except Exception as error:
-            log.warning("Some of the run cannot be recorded (%r)", error)
-            return None
-
-    return spare
+@contextmanager
+def _sparing_the_job() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("Some of the run cannot be recorded (%r)", error)
 
 
 class ExternalRun(Onlooker):
@@ -106,7 +98,7 @@ class ExternalRun(Onlooker):
         self._began = self._saved = time.monotonic()
         self._captured: int | None = None
 
-    @_sparing_the_job
+    @_sparing_the_job()
     def connect(self, folder: Path, node: NodeWatch, variables: dict[str, str]) -> tuple[int, int]:
         variables.pop("STAGEWATCH_TOKEN", None)
         self._node = node
@@ -116,7 +108,7 @@ class ExternalRun(Onlooker):
         variables[RECORDS_VARIABLE] = str(folder / "records")
         return self._output.descriptors
 
-    @_sparing_the_job
+    @_sparing_the_job()
     def look(self) -> None:
         self._collect(last=False)
         parcel = self._parcel
@@ -127,7 +119,7 @@ class ExternalRun(Onlooker):
         if self._node:
             self.record(self._node.profile_orders.follow(parcel.profile))
 
-    @_sparing_the_job
+    @_sparing_the_job()
     def disconnect(self) -> None:
         self._output.drain()
         self._collect(last=True)
@@ -135,7 +127,7 @@ class ExternalRun(Onlooker):
     def record(self, records: Iterable[Record]) -> None:
         self._journal.record(records)
 
-    @_sparing_the_job
+    @_sparing_the_job()
     def report(self, name: str, report: Report, bundle: Bundle, news: bool) -> None:
         """A long stall's report is renewed often, and must not pile up while the server is away."""
         if not (news or self._spool.size < MOST_EVIDENCE_BYTES):
@@ -147,14 +139,14 @@ class ExternalRun(Onlooker):
         self.record([Reported(name=name, time=time.time(), report=report, bundle=bundle)])
         self._courier.hurry()
 
-    @_sparing_the_job
+    @_sparing_the_job()
     def judge(self, findings: list[Judged]) -> None:
         for judged in findings:
             if judged.report.trigger == "slowdown" or self._spool.size < MOST_EVIDENCE_BYTES:
                 fits = len(judged.profiles.to_json()) <= MOST_EVIDENCE_BYTES
                 self.record([judged if fits else Judged(report=judged.report, profiles=Profiles())])
 
-    @_sparing_the_job
+    @_sparing_the_job()
     def end(self, ending: Ending, status: int, crash: Crash | None) -> None:
         self._update(math.inf, ending=ending)
         self.record([Ended(exit_code=status, killed=ending.result == "hung", crash=crash)])
