@@ -70,12 +70,12 @@ def read(folder: Path, tokens: int) -> str:
         file.truncate(2 * tokens)
     started = time.perf_counter()
     corpus = open_corpus(spec(folder / "data", SEQ_LEN), folder)
-    corpus.train(0, 1)
+    corpus.train_rows(0, 1)
     first = time.perf_counter() - started
     memory = peak_megabytes()
     started = time.perf_counter()
     for consumed in range(SAMPLES):
-        corpus.train(consumed, 1)
+        corpus.train_rows(consumed, 1)
     rate = SAMPLES / (time.perf_counter() - started)
     return f"| {tokens:.0e} | {first * 1000:.0f} | {memory:.0f} | {rate:,.0f} |"
 

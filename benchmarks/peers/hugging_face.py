@@ -135,7 +135,7 @@ def main():
     def train_step(read):
         total = torch.zeros((), device=device)
         for start in starts:
-            rows = to_device(corpus.train(read + start, micro), device)
+            rows = to_device(corpus.train_rows(read + start, micro).tokens, device)
             inputs, targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
             loss = model(inputs, labels=targets, shift_labels=targets, use_cache=False).loss
             total += loss.detach()

@@ -99,7 +99,7 @@ def build_engine(spec):
 
 def microbatches(spec, corpus):
     for first in range(0, spec.stop.steps * spec.batch.global_, spec.batch.micro):
-        samples = torch.from_numpy(corpus.train(first, spec.batch.micro))
+        samples = torch.from_numpy(corpus.train_rows(first, spec.batch.micro).tokens)
         yield samples[:, :-1], samples[:, 1:]
 
 

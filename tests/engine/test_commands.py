@@ -46,7 +46,7 @@ def test_prepare_fills_the_cache_that_a_run_reads(cli, tmp_path):
 
 def test_samples_follows_the_ramp_up_and_the_curriculum(cli, tmp_path):
     trainer = trainer_of_file(tmp_path / "run.yaml", [], need_curriculum=True)
-    rows = open_corpus(trainer, tmp_path / "cache").train(0, 12)
+    rows = open_corpus(trainer, tmp_path / "cache").train_rows(0, 12).tokens
     for step, first, end, length in [(1, 0, 2, 8), (3, 4, 8, 8), (4, 8, 12, 32)]:
         listing = json.loads(cli("samples", "run.yaml", str(step), "--json"))
         assert listing["skip"] == [first, end]

@@ -61,7 +61,7 @@ def test_each_rows_balancing_loss_reaches_a_middle_stage(corpus, tmp_path):
 
     run = train(tmp_path / "run", spec)
 
-    rows = torch.from_numpy(open_corpus(spec, tmp_path / "cache").train(0, 8))
+    rows = torch.from_numpy(open_corpus(spec, tmp_path / "cache").train_rows(0, 8).tokens)
     output = model(rows[:, :-1], output_router_logits=True)
     each = [row for layer in output.router_logits for row in layer.view(8, 32, 4)]
     balance = torch.stack([load_balancing_loss_func((row,), 4, 2) for row in each]).mean()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -64,7 +65,7 @@ def samples(
     checkpoints, weights_only = find_origin(target, trainer := periods[-1].trainer)
     trainer, tokenizer, _ = settle(trainer, _warn, checkpoints, weights_only=weights_only)
     listing = list_step(periods, _open_corpus(trainer, tokenizer), done, tokenizer)
-    text = json.dumps(listing.as_json()) if as_json else listing.as_text()
+    text = json.dumps(asdict(listing)) if as_json else listing.as_text()
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 

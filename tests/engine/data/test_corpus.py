@@ -21,7 +21,7 @@ def counting(tmp_path):
 
 
 def test_an_epoch_reads_every_training_sample_once_and_the_next_reshuffles(counting):
-    rows = counting().train(0, 2 * 99)
+    rows = counting().train_rows(0, 2 * 99).tokens
     assert rows.dtype == np.int64
     assert (rows == rows[:, :1] + np.arange(9)).all()
     first, second = rows[:99, 0].tolist(), rows[99:, 0].tolist()
@@ -30,18 +30,18 @@ def test_an_epoch_reads_every_training_sample_once_and_the_next_reshuffles(count
 
 
 def test_the_order_depends_on_the_seed_and_not_on_how_it_is_read(counting):
-    whole = counting().train(0, 120)
-    in_parts = [counting().train(first, 8) for first in range(0, 120, 8)]
+    whole = counting().train_rows(0, 120).tokens
+    in_parts = [counting().train_rows(first, 8).tokens for first in range(0, 120, 8)]
     assert (np.concatenate(in_parts) == whole).all()
-    assert (counting(seed=2).train(0, 120) != whole).any()
+    assert (counting(seed=2).train_rows(0, 120).tokens != whole).any()
 
 
 def test_validation_shares_no_token_with_training_or_test_and_ignores_the_seed(counting):
     corpus = counting()
-    rows = corpus.validation(0, corpus.validation_size)
+    rows = corpus.validation_rows(0, corpus.validation_size).tokens
     assert sorted(rows[:, 0]) == list(range(800, 892, 8))
-    assert corpus.train(0, 99).max() < 800 < rows.max() < 900
-    assert (counting(seed=2, skip=[(0, 5)]).validation(0, 12) == rows).all()
+    assert corpus.train_rows(0, 99).tokens.max() < 800 < rows.max() < 900
+    assert (counting(seed=2, skip=[(0, 5)]).validation_rows(0, 12).tokens == rows).all()
 
 
 def test_a_held_out_file_is_read_whole_and_alone_and_leaves_training_as_it_is(counting, tmp_path):
@@ -51,21 +51,26 @@ def test_a_held_out_file_is_read_whole_and_alone_and_leaves_training_as_it_is(co
         return open_corpus(trainer.model_copy(update={"validation": held_out}), tmp_path / "cache")
 
     corpus = with_held_out(33)
-    assert sorted(corpus.validation(0, corpus.validation_size)[:, 0]) == [2000, 2008, 2016, 2024]
-    assert (corpus.train(0, 120) == counting().train(0, 120)).all()
+    assert sorted(corpus.validation_rows(0, corpus.validation_size).tokens[:, 0]) == [
+        2000,
+        2008,
+        2016,
+        2024,
+    ]
+    assert (corpus.train_rows(0, 120).tokens == counting().train_rows(0, 120).tokens).all()
     with pytest.raises(StagewatchError, match=r"validation\.path .* is too short"):
         with_held_out(8)
 
 
 def test_skipped_positions_are_left_out_and_the_rest_keep_their_order(counting):
-    expected = np.delete(counting().train(0, 30), [*range(4, 12), 20], axis=0)
-    assert (counting(skip=[(20, 21), (4, 10), (8, 12)]).train(0, 21) == expected).all()
+    expected = np.delete(counting().train_rows(0, 30).tokens, [*range(4, 12), 20], axis=0)
+    assert (counting(skip=[(20, 21), (4, 10), (8, 12)]).train_rows(0, 21).tokens == expected).all()
 
 
 def test_a_validation_share_below_one_sample_is_no_error(counting):
     corpus = counting(seq_len=64, split=(949, 50, 1))
     assert corpus.validation_size == 0
-    assert corpus.train(0, 40).shape == (40, 65)
+    assert corpus.train_rows(0, 40).tokens.shape == (40, 65)
 
 
 def test_a_blend_follows_its_weights_and_a_small_source_repeats(tmp_path):
@@ -74,17 +79,17 @@ def test_a_blend_follows_its_weights_and_a_small_source_repeats(tmp_path):
         {"path": str(write_counting(tmp_path / "small", 5000, 43)), "weight": 1},
     ]
     corpus = open_corpus(spec(blend, vocab_size=6000, split=(95, 5, 0)), tmp_path)
-    starts = corpus.train(0, 40)[:, 0]
+    starts = corpus.train_rows(0, 40).tokens[:, 0]
     assert len(set(starts[starts < 5000])) == 30
     assert sorted(starts[starts >= 5000]) == sorted([*range(5000, 5040, 8)] * 2)
-    assert corpus.validation(0, corpus.validation_size).max() < 2000
+    assert corpus.validation_rows(0, corpus.validation_size).tokens.max() < 2000
 
 
 def test_a_wide_blend_keeps_few_files_open(tmp_path):
     blend = [{"path": str(write_counting(tmp_path / f"part{n}", n, 20))} for n in range(400)]
     before = len(os.listdir("/proc/self/fd"))
     corpus = open_corpus(spec(blend, vocab_size=500, split=(1, 0, 0), seq_len=16), tmp_path)
-    assert sorted(corpus.train(0, 400)[:, 0]) == list(range(400))
+    assert sorted(corpus.train_rows(0, 400).tokens[:, 0]) == list(range(400))
     assert len(os.listdir("/proc/self/fd")) - before <= 256
 
 
@@ -96,7 +101,7 @@ def test_a_trillion_tokens_need_no_index(tmp_path):
     tracemalloc.start()
     try:
         corpus = open_corpus(spec(prefix, seq_len=2048), tmp_path)
-        rows = corpus.train(400_000_000, 4)
+        rows = corpus.train_rows(400_000_000, 4).tokens
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -112,7 +117,7 @@ def test_a_token_outside_the_vocabulary_is_named(tmp_path, token):
     tokens[50] = token
     corpus = open_corpus(spec(write_megatron(tmp_path / "ids", [tokens], "<i4", 4)), tmp_path)
     with pytest.raises(StagewatchError, match=rf"token id {token} \(its token 50\).*only 257"):
-        corpus.train(0, 11)
+        corpus.train_rows(0, 11)
 
 
 def test_data_of_another_tokenizer_is_refused_on_opening(tmp_path):

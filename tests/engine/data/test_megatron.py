@@ -49,8 +49,8 @@ def test_what_deepspeed_writes_is_read(tmp_path, dtype):
 
 def test_splits_fall_between_documents(tmp_path):
     corpus = open_corpus(spec(write_megatron(tmp_path / "d", DOCUMENTS), split=(8, 1, 1)), tmp_path)
-    assert set(corpus.train(0, len(corpus.sources[0].train)).flat) == set(range(80))
-    assert set(corpus.validation(0, corpus.validation_size).flat) == set(range(80, 90))
+    assert set(corpus.train_rows(0, len(corpus.sources[0].train)).tokens.flat) == set(range(80))
+    assert set(corpus.validation_rows(0, corpus.validation_size).tokens.flat) == set(range(80, 90))
 
 
 @pytest.mark.parametrize(

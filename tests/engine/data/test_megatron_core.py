@@ -62,7 +62,9 @@ def test_tokens_and_validation_documents_are_megatrons(written, name):
     first, end = (round(share * len(sequences)) for share in theirs["validation"])
     held_out = np.concatenate(sequences[first:end]).tolist()
     expected = [held_out[start : start + 9] for start in range(0, len(held_out) - 8, 8)]
-    assert sorted(corpus.validation(0, corpus.validation_size).tolist()) == sorted(expected)
+    assert sorted(corpus.validation_rows(0, corpus.validation_size).tokens.tolist()) == sorted(
+        expected
+    )
 
 
 def test_the_other_tests_write_the_same_bytes(written, tmp_path):

@@ -218,7 +218,11 @@ def test_of_many_ranks_one_tokenizes(tmp_path):
             if share is not None and 0 < share < 1:
                 working.add(number)
 
-        return open_corpus(spec(tmp_path / "a.txt"), tmp_path / "cache", on_progress).train(0, 4)
+        return (
+            open_corpus(spec(tmp_path / "a.txt"), tmp_path / "cache", on_progress)
+            .train_rows(0, 4)
+            .tokens
+        )
 
     with ThreadPoolExecutor(4) as pool:
         batches = list(pool.map(rank, range(4)))

@@ -73,7 +73,11 @@ def loss_of(model, rows):
 def assert_export_has_the_validation_loss(run, folder):
     ((step, expected),) = run.series("val_loss").items()
     export(str(run.checkpoints[step]), folder / "out")
-    rows = open_corpus(run.spec, folder / "cache").validation(0, run.spec.validation.samples)
+    rows = (
+        open_corpus(run.spec, folder / "cache")
+        .validation_rows(0, run.spec.validation.samples)
+        .tokens
+    )
     assert loss_of(load(folder / "out"), rows) == pytest.approx(expected, abs=1e-5)
 
 

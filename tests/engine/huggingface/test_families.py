@@ -101,7 +101,7 @@ def test_loss_gradients_and_export_are_those_of_transformers(
 
     run = train(tmp_path / "run", spec)
 
-    rows = torch.from_numpy(open_corpus(spec, tmp_path / "cache").train(0, 4))
+    rows = torch.from_numpy(open_corpus(spec, tmp_path / "cache").train_rows(0, 4).tokens)
     loss = torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.mT, rows[:, 1:])
     loss.backward()
     assert run.series("loss")[1] == pytest.approx(loss.item(), abs=1e-5)

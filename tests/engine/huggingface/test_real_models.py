@@ -62,7 +62,7 @@ def test_the_loss_is_transformers_own_before_and_after_a_step(cluster, tmp_path,
 
     output_of(cluster, "export", run.id, tmp_path / "out")
     corpus = open_corpus(trainer_of_file(file, [], need_curriculum=False), cluster.home / "cache")
-    held_out = corpus.validation(0, 2)
+    held_out = corpus.validation_rows(0, 2).tokens
     trained = loss_of(load(tmp_path / "out"), held_out)
     assert metrics["val_loss"].values == [pytest.approx(trained, abs=1e-4)]
     assert abs(trained - loss_of(original, held_out)) > 1e-2

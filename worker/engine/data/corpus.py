@@ -82,12 +82,6 @@ class Corpus:
         """Held-out samples. Their order ignores the seed, so that runs can be compared."""
         return self.read([self._locate_held_out(index) for index in range(first, first + count)])
 
-    def train(self, first: int, count: int) -> NDArray[np.int64]:
-        return self.train_rows(first, count).tokens
-
-    def validation(self, first: int, count: int) -> NDArray[np.int64]:
-        return self.validation_rows(first, count).tokens
-
     def locate(self, consumed: int) -> Sample:
         position = self._period.position_after(consumed)
         number, given = self._train.locate(position)

@@ -1,9 +1,8 @@
 """Tells people what is in a corpus, and in one step of it."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any
 
 from stagewatch.config.periods import Period
 from stagewatch.config.progress import Counters, totals
@@ -44,9 +43,6 @@ class StepListing:
     skip: tuple[int, int]
     """The entry of `data.skip` that leaves these samples out."""
     samples: list[ListedSample]
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def as_text(self) -> str:
         lines = [
