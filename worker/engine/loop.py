@@ -263,17 +263,14 @@ class Attempt:
             **result.routing,
         }
         if self._peak_flops:
-            values["mfu"] = self._flops(step) / (
-                seconds * self._peak_flops * self._spec.parallel.ranks
-            )
+            possible = seconds * self._peak_flops * self._spec.parallel.ranks
+            values["mfu"] = self._flops(step) / possible
+        norm = "overflow, skipped"
         if result.grad_norm is not None:
-            values["grad_norm"] = result.grad_norm
+            values["grad_norm"], norm = result.grad_norm, f"grad_norm {result.grad_norm:.3f}"
         if trainer.loss_scale:
             values["loss_scale"] = trainer.loss_scale.value
             values["skipped_steps"] = trainer.loss_scale.skipped
-        norm = (
-            "overflow, skipped" if result.grad_norm is None else f"grad_norm {result.grad_norm:.3f}"
-        )
         loss = "no trained token" if result.loss is None else f"loss {result.loss:.4f}"
         line = (
             f"step {step.number}  {loss}  {norm}  lr {step.lr:.2e}  "

@@ -151,9 +151,8 @@ class JobOutput:
         records: list[LogLines] = []
         for source, lines in list(self._logs.items()):
             gone = source is not None and source not in ranks.probed
-            records += as_records(
-                source.rank if source else None, lines.take(now, last=last or gone)
-            )
+            rank = source.rank if source else None
+            records += as_records(rank, lines.take(now, last=last or gone))
             if source and gone:
                 del self._logs[source], self._read[source]
                 self._open_lines.pop(source, None)

@@ -30,11 +30,8 @@ LogTail = Callable[[int], list[str]] | None
 
 def first_crash(probes: list[Probed], host: str, log_tail: LogTail) -> Crash | None:
     endings = _endings(probes, host, log_tail).values()
-    if not endings:
-        return None
-    return min(
-        endings, key=lambda ending: (not host_fault(ending[1]), ending[1].secondary, ending[0])
-    )[1]
+    in_order = sorted(endings, key=lambda end: (not host_fault(end[1]), end[1].secondary, end[0]))
+    return in_order[0][1] if in_order else None
 
 
 def deaths(probes: list[Probed], log_tail: LogTail) -> dict[Probed, Death]:

@@ -223,10 +223,8 @@ class NodeWatch:
         if self.rank_table.ambiguous:
             message = "Two jobs run at once under one watchdog, so neither is guarded."
             yield _warning("two_jobs", f"{message} Give each a watchdog of its own.")
-        if (
-            not self.rank_table.ranks
-            and time.monotonic() > self._unprobed_checked + UNPROBED_CHECK_SECONDS
-        ):
+        due = time.monotonic() > self._unprobed_checked + UNPROBED_CHECK_SECONDS
+        if due and not self.rank_table.ranks:
             self._unprobed_checked = time.monotonic()
             before, self._unprobed = self._unprobed, set(self.rank_table.unprobed())
             if lasting := before & self._unprobed:
