@@ -105,6 +105,7 @@ class _StageModule(nn.Module):
         self.stage = stage
         self._run = network.run_stage
         self.coming: Iterator[tuple[int, Microbatch]] = iter(())
+        self.latest: Microbatch
 
     def forward(self, x: Tensor) -> Tensor:
         microbatch, self.latest = next(self.coming)
