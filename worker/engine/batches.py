@@ -23,10 +23,13 @@ from .model.loss import IGNORED
 from .seeds import derive_seed
 from .topology import Topology
 
+KEPT_BYTES = 64 << 20
+"""Of microbatches that have been read. One is needed to count, to describe and to load it."""
+
 
 @dataclass(frozen=True)
 class Batch:
-    """A global batch, read one microbatch at a time so that its size costs no memory."""
+    """A global batch, read one microbatch at a time so that any size fits in memory."""
 
     read: Callable[[int, int], Rows]
     first: int
@@ -41,7 +44,7 @@ class Batch:
     isolates: bool
     trained: int
     """The tokens that the loss covers, on all ranks."""
-    _last_read: dict[int, NDArray[np.int64]] = field(default_factory=dict)
+    _kept: dict[int, NDArray[np.int64]] = field(default_factory=dict)
     read_seconds: list[float] = field(default_factory=list)
 
     @property
@@ -73,8 +76,8 @@ class Batch:
 
     def whole_rows(self, microbatch: int) -> NDArray[np.int64]:
         """Inputs, targets, and 1 where a document begins. Past the batch's end, none is trained."""
-        if microbatch in self._last_read:
-            return self._last_read[microbatch]
+        if microbatch in self._kept:
+            return self._kept[microbatch]
         offset, used = self._offset(microbatch), self.folds * self.seq_len
         count = min(self.micro, self.samples - offset)
         inputs, targets, begins = whole = np.zeros((3, self.micro, used), dtype=np.int64)
@@ -87,8 +90,9 @@ class Batch:
             inputs[:count], begins[:count] = samples.tokens[:, :used], samples.begins[:, :used]
             targets[:count] = np.where(samples.trained, samples.tokens, IGNORED)[:, 1 : used + 1]
         begins[:, :: self.seq_len] = 1
-        self._last_read.clear()
-        self._last_read[microbatch] = whole
+        if (len(self._kept) + 1) * whole.nbytes > KEPT_BYTES and self._kept:
+            self._kept.popitem()  # The newest, since each pass begins at the first again.
+        self._kept[microbatch] = whole
         return whole
 
     def _offset(self, microbatch: int) -> int:
