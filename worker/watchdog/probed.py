@@ -170,10 +170,9 @@ class Probed:
     def _read_notes(self) -> None:
         with contextlib.suppress(FileNotFoundError), self.file("notes").open("rb") as file:
             file.seek(self._notes_read)
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._notes.append(json.loads(line))
-                    self._notes_read += len(line)
+            for line in file.read().split(b"\n")[:-1]:  # The last may still be being written.
+                self._notes.append(json.loads(line))
+                self._notes_read += len(line) + 1
 
 
 def whole(value: float) -> int | None:
