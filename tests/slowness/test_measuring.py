@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import signal
+import threading
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ import pytest
 from stagewatch.worker.probe import layout
 from stagewatch.worker.probe.ring import Ring
 from stagewatch.worker.watchdog.probed import Probed
+from stagewatch.worker.watchdog.profiling import profiler
 from stagewatch.worker.watchdog.profiling.gpu_load import sample_gpus
 from stagewatch.worker.watchdog.profiling.intervals import device_waits, with_gradient_waits
 from stagewatch.worker.watchdog.profiling.pace import Pace
@@ -89,6 +91,23 @@ def test_samples_are_sorted_into_work_waits_and_helpers():
     samples = read_samples(text, 7, other_ranks={11})
     assert (samples.count, samples.main) == (8, {(("main", "/my (old) job/t.py", 4),): 5})
     assert samples.helpers == {(("decode", "/t.py", 30),): 6}
+
+
+def test_source_that_is_read_too_late_to_be_masked_stays_out(tmp_path, monkeypatch):
+    script = tmp_path / "train.py"
+    script.write_text("login(password='hunter2hunter2')\n")
+    outlines = [(("main", str(script), 1),)]
+    assert profiler.with_sources(outlines)[0][0].source.startswith("login")
+
+    unstuck, done, add_sources = threading.Event(), threading.Event(), profiler.add_sources
+    monkeypatch.setattr(profiler, "BRIEF_SECONDS", 0)
+    monkeypatch.setattr(
+        profiler, "add_sources", lambda ranks: (unstuck.wait(), add_sources(ranks), done.set())
+    )
+    [[frame]] = profiler.with_sources(outlines)
+    unstuck.set()
+    assert done.wait(30)
+    assert frame.source is None
 
 
 @pytest.mark.parametrize("step", [0.2, 30])

@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
+from copy import copy
 from functools import partial
 from pathlib import Path
 
 import psutil
 
 from stagewatch.diagnosis import frames as stack
-from stagewatch.diagnosis.evidence import Frame, RankEvidence, recent_calls
+from stagewatch.diagnosis.evidence import Frame, Process, RankEvidence, Thread, recent_calls
 from stagewatch.slowness.evidence import NodeProfile, RankProfile
 
 from ..background import in_background
@@ -45,12 +46,20 @@ def take_profile(rings: Sequence[Path], host: str, seconds: float) -> NodeProfil
     for recording, samples in zip(recordings, sampling, strict=True):
         if recording.probed.alive:
             _add_rank(node, Summary(recording, zero), recording.probed, samples, stacks)
-    node.stacks = [[Frame(*frame) for frame in outline] for outline in stacks]
-    with contextlib.suppress(TimeoutError):  # The source may lie on a file system that is stuck.
-        in_background(partial(add_sources, [RankEvidence(sites=node.stacks)])).result(BRIEF_SECONDS)
+    node.stacks = with_sources(list(stacks))
     with contextlib.suppress(Exception):  # A profile is of use without a sick driver's answer.
         node.gpus = gpus.result(BRIEF_SECONDS)
     return node
+
+
+def with_sources(outlines: list[Outline]) -> list[list[Frame]]:
+    """The source may lie on a file system that is stuck. What is read too late must not reach the
+    profile, whose secrets have been masked by then."""
+    threads = [Thread(frames=[Frame(*frame) for frame in outline]) for outline in outlines]
+    rank = RankEvidence(process=Process(samples=[threads]))
+    with contextlib.suppress(TimeoutError):
+        in_background(partial(add_sources, [rank])).result(BRIEF_SECONDS)
+    return [[copy(frame) for frame in thread.frames] for thread in threads]
 
 
 def _follow(recordings: list[Recording], end: float) -> None:
