@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from stagewatch.diagnosis import frames as stack
@@ -24,14 +25,20 @@ _MODEL = re.compile(
     r"torch/(?:nn|autograd|optim|_dynamo|_inductor|_functorch|distributed/pipelining)/|triton/"
     r"|deepspeed/runtime/(?:zero|pipe)/"
 )
+_RUNS_MODEL = re.compile(
+    r"torch/nn/modules/module\.py:\w*call_impl$|torch/autograd/\w+\.py:backward$|torch/optim/.*:step$"
+)
+_TRANSFORMS = re.compile(r"torch(?:vision|audio)/transforms/")
 _SAVES = re.compile(
     r"torch/serialization\.py:|torch/distributed/checkpoint/|safetensors/"
     r"|[^:]*:_?save(?:_(?:checkpoint|model|pretrained|state))?$"
 )
-_LOGS = re.compile(r"(?:logging|wandb|mlflow|tensorboardX?|torch/utils/tensorboard|tqdm)/")
+_LOGS = re.compile(
+    r"(?:logging|wandb|mlflow|tensorboardX?|torch/utils/tensorboard)/|tqdm/(?!.*:__iter__$)"
+)
 _PRINTS = re.compile(r"\bprint\(")
 # The user's own functions are known by what they are commonly called.
-_SAVING_NAME = re.compile(r"(?:^|_)save(?:_|$)|(?:write|dump|upload)_(?:checkpoint|ckpt)")
+_SAVING_NAME = re.compile(r"(?:^|(?<!_and)_)save(?:_|$)|(?:write|dump|upload)_(?:checkpoint|ckpt)")
 _LOADING_NAME = re.compile(
     r"(?:load|fetch|read|next|get)\w{0,20}_(?:batch|data|sample|shard|example)"
     r"|collate|loader|__getitems?__$|^batches$"
@@ -69,10 +76,17 @@ class Activities:
         return self._known[key]
 
 
+def _inside_model(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Whatever runs the model is no loader or logger, though it be called `get_batch_loss`."""
+    if stack.shows(_TRANSFORMS, frames):  # They are modules too.
+        return frames
+    return list(takewhile(lambda frame: not stack.shows(_RUNS_MODEL, [frame]), frames))
+
+
 def _activity(frames: Sequence[Frame], on_device: bool) -> Activity:
     line, inner = stack.own_line(frames), stack.called_by_user(frames)
-    own = [frame for frame in frames if stack.is_user(frame)]
-    names = [stack.bare_name(frame).lower() for frame in own]
+    own, telling = [frame for frame in frames if stack.is_user(frame)], _inside_model(frames)
+    names = [stack.bare_name(frame).lower() for frame in telling if stack.is_user(frame)]
     seen = of_process(Process(samples=[[Thread(main=True, frames=list(frames))]]))
     helped = seen.cause == "data_stall" or stack.joins_thread(frames)
     helped = helped and not stack.in_backward(frames)
@@ -87,7 +101,7 @@ def _activity(frames: Sequence[Frame], on_device: bool) -> Activity:
         return Activity(frames, "data", "loading data", line, helped)
     if on_device and stack.waits_for_device(frames):
         return Activity(frames, "device", "waiting for its GPU", line)
-    if stack.shows(_LOGS, frames) or (line and not inner and _PRINTS.search(line.source or "")):
+    if stack.shows(_LOGS, telling) or (line and not inner and _PRINTS.search(line.source or "")):
         return Activity(frames, "logging", "logging", line)
     if seen.cause == "io_stall":
         return Activity(frames, "io", "reading or writing", line)

@@ -83,8 +83,11 @@ def advance(schedule: Schedule, kept: Profiles, profile: Profile, since_last: fl
     newest, after = timings[-1], schedule.model_copy(update={"follow_up": None})
     overview = _overview(newest, usual)
     if not newest.is_enough:
-        after.seconds = min(2 * schedule.seconds, LONGEST)
-        after.pause = after.rest = max(schedule.pause, FIRST_PAUSE)
+        if profile.world_size > 1 and schedule.seconds < LONGEST:
+            after.seconds = min(2 * schedule.seconds, LONGEST)
+            after.pause, after.rest = max(schedule.pause, FIRST_PAUSE), FIRST_PAUSE
+        else:  # No longer one would see more.
+            after.pause = after.rest = min(max(2 * schedule.pause, after.seconds), LONGEST_PAUSE)
         return Step(after, Profiles(usual=usual), overview)
 
     suspicion = _find([newest], usual) or (_find(timings, usual) if kept.profiles else None)

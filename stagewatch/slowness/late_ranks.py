@@ -9,10 +9,8 @@ from stagewatch.diagnosis.phrases import at_line, listing
 
 from .findings import ADVICE, Finding, cause_and_advice
 from .lines import Difference, difference, mix_of
-from .timing import Timing, mean, mean_share
+from .timing import LEAST_EXCESS, Timing, mean, mean_share
 
-LEAST_EXCESS = 0.10
-"""The share of the time that a rank must work beyond its peers."""
 LEAST_SAMPLED_EXCESS = LEAST_SAVING = 0.15
 MORE_CPU = 1.25
 STARVED_RATIO, STARVED_EXCESS = 3, 0.2
@@ -203,11 +201,7 @@ def _is_whole_stage(timing: Timing, late: set[int]) -> bool:
     stages = {timing.ranks[rank].stage for rank in late}
     if None not in stages:
         return all(n in late for n, rank in timing.ranks.items() if rank.stage in stages)
-    chain = set(late)
-    for member in (queue := list(late)):
-        new = {w.on[0] for w in timing.ranks[member].waits if w.is_transfer and w.on} - chain
-        chain |= new
-        queue += new & timing.ranks.keys()
+    chain = timing.chain(late)
     groups = {w.on for w in waits if not w.is_transfer and len(w.on) < timing.profile.world_size}
     return all(member in chain for members in groups for member in members)
 

@@ -77,7 +77,8 @@ def _summary(timing: Timing, finding: Finding) -> str:
     if finding.cause == "unbalanced_stages":
         parts.append(f"{'Its' if one else 'Their'} stage has more to do than the others.")
     if finding.line or finding.cause not in ("undetermined", "unbalanced_stages"):
-        parts.append(f"{'It is' if one else 'They are'} {finding.doing}{_where(finding)}.")
+        they = "Its ranks are" if finding.shape == "decline" else "It is" if one else "They are"
+        parts.append(f"{they} {finding.doing}{_where(finding)}.")
     return " ".join([*parts, finding.detail]).strip()
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median, median_low
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,10 @@ Numbers = NDArray[np.float64]
 FEWEST_BEATS = 4
 FEWEST_CALLS = 10
 """On each rank, for a job that has no collective of all its ranks."""
+LEAST_EXCESS = 0.10
+"""The share of the time that a late rank works beyond its peers."""
+TRANSFERS_AHEAD = 2
+"""By so many for each further stage, a stage of an even pipeline may outrun the others."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,28 @@ class Timing:
     def is_enough(self) -> bool:
         """Whether it has seen so much of the job that its ranks can be compared."""
         calls = [sum(waited.calls for waited in self.ranks[n].waits) for n in self.members]
-        return len(calls) > 1 and (self.rounds is not None or min(calls) >= FEWEST_CALLS)
+        if len(calls) < 2:
+            return False
+        return self.rounds is not None or (min(calls) >= FEWEST_CALLS and not self._cuts_bubble())
+
+    def _cuts_bubble(self) -> bool:
+        """Whether a stage may seem late just because the profile has only a part of a step."""
+        busiest = max(self.work, key=self.work.__getitem__)
+        stages = [self.ranks[number] for number in self.chain({busiest}) & self.ranks.keys()]
+        transfers = [[waited for waited in stage.waits if waited.is_transfer] for stage in stages]
+        calls = median(max((waited.calls for waited in own), default=0) for own in transfers)
+        idle = max(sum(waited.seconds for waited in own) for own in transfers) / self.seconds
+        head_start = min(idle, TRANSFERS_AHEAD * (len(stages) - 1) / max(calls, 1))
+        return LEAST_EXCESS <= self.work[busiest] - median_low(self.work.values()) <= head_start
+
+    def chain(self, ranks: set[int]) -> set[int]:
+        """With all that transfers lead to from them."""
+        chain = set(ranks)
+        for member in (queue := list(ranks)):
+            new = {w.on[0] for w in self.ranks[member].waits if w.is_transfer and w.on} - chain
+            chain |= new
+            queue += new & self.ranks.keys()
+        return chain
 
     @property
     def seconds(self) -> float:

@@ -9,7 +9,7 @@ from .activities import CAUSES
 from .evidence import Usual
 from .findings import ADVICE, Finding, cause_and_advice
 from .lines import Mix, by_kind, difference, mix_of
-from .timing import Timing, mean, mean_share
+from .timing import Numbers, Rounds, Timing, mean, mean_share
 
 LEAST_COLLECTION = 0.12
 LEAST_IN_TURNS, LEAST_UNEXPLAINED_TURNS = 0.2, 0.3
@@ -64,12 +64,22 @@ def turns(timings: Sequence[Timing]) -> Finding | None:
     mix = mix_of(timings, ranks)
     kinds = by_kind(mix)
     kind = max(CAUSES, key=lambda kind: kinds[kind])
-    if kinds[kind] >= lost / len(ranks) * 0.75:
+    if kinds[kind] >= 0.75 * _share_late(rounds, delays):
         mix = {activity: share for activity, share in mix.items() if activity.kind == kind}
     elif beyond_noise < LEAST_UNEXPLAINED_TURNS:
         return None
     return _at_main_line(
         Finding("turns", "undetermined", ranks, lost, "late", ""), mix, "more work"
+    )
+
+
+def _share_late(rounds: Sequence[Rounds], delays: Numbers) -> float:
+    """Of a rank's own time, what goes into delays like those that cost the job most."""
+    least = np.average(delays, weights=delays) / 2
+    beyond = [each.worked - np.median(each.worked, axis=0) for each in rounds]
+    return mean(
+        float(late[late >= least].sum()) / len(late) / each.seconds
+        for each, late in zip(rounds, beyond, strict=True)
     )
 
 

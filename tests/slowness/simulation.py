@@ -87,3 +87,37 @@ def simulate(
         for first in range(0, size, 8)
     ]
     return Profile(world_size=size, nodes=nodes)
+
+
+def simulate_pipeline(stages, microbatches, forward, start, seconds, slow=None):
+    """So many seconds of GPipe, from `start` on. `slow` is a stage that has twice the work."""
+    free, passes = [0.0] * stages, [[] for _ in range(stages)]
+    while min(free) < start + seconds:
+        for order, length in ((range(stages), forward), (range(stages)[::-1], 2 * forward)):
+            for _ in range(microbatches):
+                ready = 0.0
+                for stage in order:
+                    began = max(ready, free[stage])
+                    ready = free[stage] = began + length * (1 + (stage == slow))
+                    passes[stage].append((began, ready))
+    ranks = []
+    for stage, own in enumerate(passes):
+        lengths = (min(end, start + seconds) - max(began, start) for began, end in own)
+        seen = sorted(length for length in lengths if length > 0)
+        peers = {stage - 1, stage + 1} & {*range(stages)}
+        idle = (seconds - sum(seen)) / len(peers)
+        waits = [
+            Waited(on=[peer], is_transfer=True, calls=len(seen), seconds=idle, shortest=0)
+            for peer in peers
+        ]
+        ranks.append(
+            RankProfile(
+                rank=stage,
+                seconds=seconds,
+                worked=sum(seen),
+                waits=waits if seen else [],
+                longest=seen[-2:],
+                stacks={0: sum(seen)},
+            )
+        )
+    return Profile(world_size=stages, nodes=[NodeProfile(ranks=ranks, stacks=[STACKS["model"]])])

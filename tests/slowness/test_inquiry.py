@@ -5,13 +5,15 @@ import json
 import numpy as np
 import pytest
 
+from stagewatch.diagnosis.evidence import Frame
 from stagewatch.report.html import render_html
 from stagewatch.report.markdown import render_markdown
 from stagewatch.report.outline import splits
+from stagewatch.slowness.activities import Activities
 from stagewatch.slowness.evidence import GpuLoad, Profiles, Span
 from stagewatch.slowness.inquiry import Schedule, advance, report_on
 from stagewatch.slowness.trace import perfetto_trace
-from tests.slowness.simulation import simulate
+from tests.slowness.simulation import MAIN, STACKS, TORCH, simulate, simulate_pipeline
 
 
 def reports_of(*profiles):
@@ -158,6 +160,68 @@ def test_profiles_become_rare_until_the_pace_drops():
         schedule = advance(schedule, Profiles(), profile, schedule.pause).schedule
     assert schedule.due(1000, pace=0.97) is None
     assert schedule.due(30, pace=0.8) == 10
+
+
+def test_a_job_that_suddenly_crawls_is_soon_profiled_for_longer():
+    schedule = Schedule(pause=1800)
+    schedule = advance(schedule, Profiles(), simulate(late={2: 5}), 600).schedule
+    assert schedule.due(10, pace=0.1) == 20
+
+
+@pytest.mark.parametrize(("job", "share"), [({"size": 1}, 0.03), ({"step": 1000}, 0.2)])
+def test_a_job_whose_ranks_cannot_be_compared_is_not_profiled_all_the_time(job, share):
+    schedule = Schedule()
+    for profile in repeated(12, **job):
+        schedule = advance(schedule, Profiles(), profile, schedule.pause).schedule
+    assert schedule.due(schedule.pause, pace=1) < share * schedule.pause
+
+
+@pytest.mark.parametrize("shape", [(4, 16, 0.3), (8, 16, 0.22), (16, 32, 0.15)])
+def test_the_bubble_of_a_step_that_outlasts_the_profile_is_no_slow_stage(shape):
+    for start in range(20):
+        assert report_on(simulate_pipeline(*shape, start, 10)).culprits == []
+    [report] = reports_of(*(simulate_pipeline(*shape, n * 81, 80, slow=1) for n in range(4)))
+    assert (report.cause, ranks(report.culprits)) == ("unbalanced_stages", [1])
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_a_quick_loader_is_not_blamed_for_uneven_work_in_the_model(size):
+    profiles = repeated(3, size=size, noise=0.7)
+    for rank in (rank for p in profiles for node in p.nodes for rank in node.ranks):
+        rank.stacks[list(STACKS).index("data")] = 0.03 * rank.seconds
+    [report] = reports_of(*profiles)
+    assert (report.cause, report.culprits[0].source) == ("slow_code", "loss = model(batch)")
+
+
+def test_a_loader_that_holds_up_one_of_many_ranks_in_each_step_is_blamed():
+    late = lambda rank, step: 0.1 * (step % 32 == rank)  # noqa: E731
+    [report] = reports_of(*repeated(3, size=32, late=late, where="data"))
+    assert report.cause == "data_stall"
+
+
+@pytest.mark.parametrize(
+    ("stack", "kind"),
+    [
+        ("forward torch/nn/modules/module.py:_call_impl get_batch_loss", "model"),
+        ("torch/autograd/__init__.py:backward train_with_loader", "model"),
+        ("forward torch/nn/modules/module.py:_call_impl mlflow/utils/safety.py:patched", "model"),
+        ("augment train_and_save", "code"),
+        ("tokenize tqdm/std.py:__iter__", "code"),
+        ("tqdm/std.py:refresh tqdm/std.py:__iter__", "logging"),
+        ("torch/nn/modules/module.py:state_dict maybe_save", "saving"),
+        ("read_shard forward torch/nn/modules/module.py:_call_impl", "data"),
+        (
+            "torchvision/transforms/v2.py:forward torch/nn/modules/module.py:_call_impl get_batch",
+            "data",
+        ),
+    ],
+)
+def test_an_outer_name_does_not_decide_what_the_model_does(stack, kind):
+    frames = [
+        Frame(function, TORCH.removesuffix("torch") + file if file else "/job/train.py", 1)
+        for file, _, function in (frame.rpartition(":") for frame in stack.split())
+    ]
+    assert Activities().of([*frames, MAIN], on_device=False).kind == kind
 
 
 def test_a_large_job_has_its_culprit_in_a_row_of_its_own():
