@@ -30,7 +30,12 @@ _COMMUNICATION = re.compile(
 )
 _C10D = re.compile(r"torch/distributed/(?:distributed_c10d|c10d_logger)\.py:")
 _NATIVE_COMMUNICATION = re.compile(r"c10d::|gloo::|nccl", re.IGNORECASE)
-_STORE_WAIT = re.compile(r"store\w{0,20}(?:\(\))?\.(?:wait|get)\(", re.IGNORECASE)
+# Much else is called a store, such as `feature_store`. Only torch's waits for a list of keys.
+_STORE_WAIT = re.compile(
+    r"(?:\b|tcp|prefix|default|dist|c10d|rdzv|pg)_?store(?:\(\))?\.(?:wait|get)\("
+    r"|store\w{0,20}\.wait\(\[",
+    re.IGNORECASE,
+)
 _DEVICE_SOURCE = re.compile(r"\.(?:item|tolist|cpu|numpy|nonzero|synchronize)\(")
 # Library functions that do little but read a value back from the device.
 _DEVICE_FUNCTION = re.compile(

@@ -150,3 +150,21 @@ def test_a_recovered_report_keeps_its_verdict():
 
 def test_a_dump_of_a_healthy_trainer_is_never_confirmed():
     assert review(silence(None, builtin_trainer=True), None, 0).report.status != "confirmed"
+
+
+@pytest.mark.parametrize(
+    ("source", "is_torchs"),
+    [
+        ("shard = obstore.get(bucket, key)", False),
+        ("rows = self.feature_store.get(ids)", False),
+        ("restore_future.wait()", False),
+        ("score = self._store.get(key)", True),
+        ("_get_default_store().wait(keys)", True),
+        ('my_store.wait(["ready"])', True),
+    ],
+)
+def test_only_a_wait_on_torchs_store_runs_the_clock(source, is_torchs):
+    def all_on_it(now):
+        return job(rank(frames=on_line(source)), rank(frames=on_line(source)), stalled=now)
+
+    assert (watch(all_on_it)[0] is not None) == is_torchs
