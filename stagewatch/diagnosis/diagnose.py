@@ -77,7 +77,7 @@ def _findings(bundle: Bundle, capture: Capture, graph: WaitGraph) -> list[Findin
     ]
     findings = findings or list(stuck_calls.explain(graph, capture)) or list(exits.explain(job))
     findings = findings or _of_polling(job)
-    logged = pasted.explain(bundle, has_stacks=bool(job.ranks))
+    logged = pasted.explain(bundle, job)
     if not findings and (job.ranks or not logged):
         findings = stacks_alone.explain(job)
     if bundle.pasted:

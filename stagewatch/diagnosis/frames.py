@@ -97,6 +97,10 @@ def is_plumbing(frame: Frame) -> bool:
     return frame.native or _package(library_path(frame.file) or "") in _PLUMBING
 
 
+def is_top_level(frame: Frame) -> bool:
+    return frame.function in ("<module>", "_run_module_as_main")
+
+
 def bare_name(frame: Frame) -> str:
     """Newer py-spy versions put the class or enclosing function before a function's name."""
     return frame.function.rpartition(".")[2]

@@ -12,7 +12,7 @@ from .job import Channel, Job, Rank, channel_of, is_p2p
 Made = tuple[Rank, Call]
 # Forms of one collective that meet each other on the wire.
 _VARIANT = re.compile(r"_into_tensor|_tensor|_single|_coalesced")
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _BITS = re.compile(r"\d{1,3}")
 
 
@@ -76,7 +76,7 @@ class Meeting:
 def signature(call: Call) -> Signature:
     op = "p2p" if is_p2p(call) else _VARIANT.sub("", call.op)
     numel = agreed_numel(op, call)
-    root = call.peer if op in _ROOTED else None
+    root = call.peer if op in ROOTED else None
     return Signature(op, root, numel, None if numel is None else call.dtype)
 
 

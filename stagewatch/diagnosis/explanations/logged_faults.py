@@ -181,6 +181,13 @@ MEANINGS = {
         "unsure",
         follows=True,
     ),
+    "retrying": Meaning(
+        "rendezvous",
+        "{who} had to try again to connect to another rank",
+        _INTERFACES,
+        "unsure",
+        follows=True,
+    ),
     "lock_held": Meaning(
         "lock_wait",
         "{who} waited for the lock file `{path}`",

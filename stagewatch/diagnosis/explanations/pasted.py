@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from stagewatch.report.model import Party
 
-from ..evidence import UNNAMED_OP, Bundle, LoggedFault, LoggedRank
+from .. import frames as stack
+from ..evidence import UNNAMED_OP, Bundle, Call, LoggedFault, LoggedRank
 from ..findings import Finding
 from ..graph import Block, WaitGraph
-from ..job import Rank
+from ..job import Job, Rank, channel_of, is_p2p
+from ..matching import ROOTED
 from ..phrases import at, party, sentence, who
 from . import exceptions, logged_faults, mismatches, ras_report, timeouts
 
@@ -17,19 +19,26 @@ _NO_DUMP = (
     "If its file was only left out, add it. Otherwise the rank was dead or frozen when the others "
     "wrote theirs: read the end of its log, and `dmesg` on its node."
 )
+_OLDER_DUMP = (
+    "The others completed later calls than its dump shows, which they cannot have done without "
+    "it. So that dump is older than theirs, or of an earlier run: compare the files' times."
+)
 _PHASE = re.compile(r"wrap it in `with stagewatch\.phase[^`]*`")
 # A job that went on to make collectives has got over these.
-_OF_THE_START = ("too_few_joined", "store_unreachable", "unknown_host", "port_taken", "lock_held")
+_OF_THE_START = (
+    *("too_few_joined", "store_unreachable", "unknown_host"),
+    *("port_taken", "lock_held", "retrying"),
+)
 _BROKEN_LINKS = ("link_error", "protection_error", "peer_gone", "different_sizes")
 
 
-def explain(bundle: Bundle, has_stacks: bool) -> list[Finding]:
+def explain(bundle: Bundle, job: Job) -> list[Finding]:
     """The findings from logs and NCCL's report. A guess from silence is the last resort."""
-    logged = _timed_out(bundle)
+    logged, has_stacks = _timed_out(bundle), bool(job.ranks)
     if bundle.gaps:
         # A rank whose last lines are lost only looks as if it were behind.
         logged = [each for each in logged if not (each.absent and each.basis == "nccl_debug")]
-    found = [*_of_raised(bundle), *timeouts.explain(logged)]
+    found = [*_of_raised(bundle, job), *timeouts.explain(logged)]
     if bundle.gaps and any(each.basis == "watchdog" for each in logged):
         # The side that looks small may have been the large one.
         found = [_doubted(f) if f.mismatch and f.mismatch[0].op else f for f in found]
@@ -117,7 +126,14 @@ def _is_of_distributed(logged: LoggedRank) -> bool:
     return any(mark in summary for mark in (*marks, *others, "Rendezvous", "Broken pipe"))
 
 
-def _of_raised(bundle: Bundle) -> Iterator[Finding]:
+def _went_on(logged: LoggedRank, job: Job) -> bool:
+    """Whether the rank's stack is in a later call, so it caught the error, perhaps long ago."""
+    frames = [] if logged.rank is None else job[logged.rank].main.frames
+    in_call = stack.communication(frames) not in (None, "destroy_process_group")
+    return in_call and stack.outline(frames) != stack.outline(logged.frames)
+
+
+def _of_raised(bundle: Bundle, job: Job) -> Iterator[Finding]:
     for logged in _raisers(bundle)[:1]:
         assert logged.exception
         error, place = exceptions.quoted(logged.exception), logged.exception.location
@@ -131,8 +147,17 @@ def _of_raised(bundle: Bundle) -> Iterator[Finding]:
             sentence(f"{who(alike)} raised {error}{at(place)}"),
             "Fix the exception; the timeouts and lost connections only follow from it.",
             {rank: party(rank, f"raised {error}", place) for rank in alike},
-            "likely" if logged.rank is not None else "unsure",
+            "unsure" if logged.rank is None or _went_on(logged, job) else "likely",
         )
+
+
+def _is_outdated(rank: Rank, waiter: Rank, call: Call) -> bool:
+    """On gloo a call that failed looks complete too, and one with a root may not need this rank."""
+    last = next(rank.history(channel_of(call)), None)
+    if last is None or is_p2p(call) or call.group not in waiter.nccl_groups:
+        return False
+    later = (each for each in waiter.history(channel_of(call)) if each.seq > last.seq)
+    return any(each.state == "done" and each.op not in ROOTED for each in later)
 
 
 def of_unobserved(
@@ -150,6 +175,9 @@ def of_unobserved(
         if recorded:
             earlier = mismatches.first_in_history(graph.job, waiters[:1])
             finding = timeouts.never_joined(recorded, waiters, "never joined")
+            if all(_is_outdated(rank, *waiters[0]) for rank in recorded):
+                summary = sentence(f"the dump of {who(recorded)} does not fit those of the others")
+                finding = Finding("undetermined", summary, _OLDER_DUMP, confidence="unsure")
             yield mismatches.explain(earlier) if earlier else finding
             continue
         finding = timeouts.never_joined(ranks, waiters, "left no dump, and may not have joined")

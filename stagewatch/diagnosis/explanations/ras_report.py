@@ -148,7 +148,7 @@ def _of_status(each: RasCommunicator, ranks: _Ranks) -> Finding | None:
 
 
 def _side(ranks: list[Rank], group: RasGroup) -> str:
-    names = _named(ranks) if len(ranks) == group.count else counted(group.count, "rank")
+    names = _named(ranks) if 0 < len(ranks) == group.count else counted(group.count, "rank")
     return f"{names} {'has' if group.count == 1 else 'have'}"
 
 

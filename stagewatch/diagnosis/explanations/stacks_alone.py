@@ -61,6 +61,32 @@ def explain(job: Job) -> list[Finding]:
         return [_undetermined("The job makes no progress, and there are no stacks.", advice)]
     if len(job.ranks) == 1:
         return [_of_one(ranks[0])]
+    strangers = _strangers(ranks)
+    findings = _of_several(job, [rank for rank in ranks if rank not in strangers])
+    if strangers:
+        note = f"{subject(strangers)} in another program than the waiting ones, and not judged"
+        findings[0].notes.append(sentence(note))
+    return findings
+
+
+def _strangers(ranks: list[Rank]) -> set[Rank]:
+    """Who dumps every Python process of a node gets TensorBoard and the like too."""
+
+    def files(rank: Rank) -> set[str]:
+        return {frame.file for frame in rank.main.frames if not stack.is_plumbing(frame)}
+
+    waiting = [rank for rank in ranks if waiting_in(rank)]
+    known = {file for rank in waiting for file in files(rank)}
+    commands = {None, *(rank.evidence.process.command for rank in waiting)}
+    return {
+        rank
+        for rank in ranks
+        if known and rank.number < 0 and rank.evidence.process.command not in commands
+        if any(map(stack.is_top_level, rank.main.frames)) and known.isdisjoint(files(rank))
+    }
+
+
+def _of_several(job: Job, ranks: list[Rank]) -> list[Finding]:
     # On NCCL, ranks that are done wait in destroy_process_group for one that is still saving.
     waiting = [r for r in ranks if waiting_in(r) and not r.has_finished]
     outside = [rank for rank in ranks if not waiting_in(rank)]

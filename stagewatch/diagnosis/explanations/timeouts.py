@@ -10,7 +10,7 @@ from .. import frames as stack
 from ..evidence import UNNAMED_OP, Call, LoggedFault, LoggedRank, Process, RankEvidence
 from ..findings import Finding
 from ..job import Rank, is_p2p
-from ..matching import Made, Mismatch, disagreement
+from ..matching import ROOTED, Made, Mismatch, disagreement
 from ..phrases import at, compared, line_of, listing, party, sentence, who
 from . import mismatches
 from .advice import ADVICE, UNDER_WATCH
@@ -49,7 +49,6 @@ _SHARDED = (
 )
 _BARRIER = "NCCL logs a `barrier()` as an all_reduce of one element."
 _TIMEOUTS = ("watchdog", "roll_call", "error")
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 SMALLEST_NODE = 4
 
 
@@ -86,7 +85,7 @@ def explain(logged: Sequence[LoggedRank]) -> list[Finding]:
         groups: dict[str | None, list[Entry]] = defaultdict(list)
         for entry in entries:
             groups[entry.logged.group].append(entry)
-        if len(groups.keys() - {None}) == 1:
+        if len(groups.keys() - {None}) == 1 and not _of_another_group(entries):
             groups = {None: entries}
         waiting = {rank.number for rank, _ in _calls(entries)} - {-1}
         found = [finding for group in groups.values() if (finding := _of_group(group, waiting))]
@@ -94,6 +93,16 @@ def explain(logged: Sequence[LoggedRank]) -> list[Finding]:
             return found
         guesses = guesses or found
     return guesses
+
+
+def _of_another_group(entries: list[Entry]) -> bool:
+    """Whether timeouts that name no group are seen not to be of the one that is named."""
+    enqueued = {e.logged.rank: e.logged.last_enqueued for e in entries if e.logged.group}
+    for logged in (e.logged for e in entries if e.logged.group is None):
+        own = enqueued.get(logged.rank)
+        if logged.in_subgroup or (logged.call and own is not None and own < logged.call.seq):
+            return True
+    return False
 
 
 def _by_basis(logged: Sequence[LoggedRank]) -> Iterator[list[Entry]]:
@@ -136,7 +145,7 @@ def _of_group(entries: list[Entry], waiting: Collection[int]) -> Finding | None:
         finding = never_joined(absent, together, "timed out in another group, and never joined")
         return replace(finding, confidence="unsure") if len(absent) < len(together) else None
     # A call with a root can be over on some ranks while others still wait for a third.
-    rooted = together[0][1].op in _ROOTED and basis == "watchdog"
+    rooted = together[0][1].op in ROOTED and basis == "watchdog"
     apart = [(r, call) for r, call in calls if call.seq < seq or (call.seq > seq and not rooted)]
     if apart and not mixed and (len(apart) < len(together) or basis == "fingerprint"):
         (rank, call), others = apart[0], [rank for rank, _ in apart]

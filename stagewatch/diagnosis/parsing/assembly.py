@@ -14,7 +14,7 @@ from ..evidence import NodeEvidence, Process, RankEvidence
 from ..group_members import MAX_RANKS
 from ..job import main_thread, main_threads, newest_threads
 from .dumps import Dump
-from .headings import host_in
+from .headings import host_in, rank_in
 from .sources import NAMESAKE
 
 MOST_PROCESSES = 65_536
@@ -23,9 +23,6 @@ NOT_A_RANK = re.compile(
     r"|torch/multiprocessing/spawn\.py:join$|deepspeed/launcher/|accelerate/commands/launch\.py:"
     r"|multiprocessing/(?:resource_tracker|forkserver)\.py:main$|wandb/sdk/service/"
     r"|torch/_inductor/compile_worker/__main__\.py:"
-)
-_RANK_IN_NAME = re.compile(
-    r"(?<![a-z])(?<!local[_-])(?<!node[_-])rank[ _.=-]?(\d{1,6})", re.IGNORECASE
 )
 _LOCAL_RANK = re.compile(r"--local[_-]rank[= ](\d{1,6})\b")
 
@@ -123,8 +120,7 @@ def _adopt_children(processes: list[Dumped]) -> list[Dumped]:
 
 
 def _numbers(ranks: list[Dumped]) -> list[int | None]:
-    per_source = Counter(rank.source for rank in ranks)
-    stated = [_stated(rank, alone=per_source[rank.source] == 1) for rank in ranks]
+    stated = _stated(ranks)
     if any(number is not None for number in stated) and not _count_by_node(ranks, stated):
         return [number if number is not None and number < MAX_RANKS else None for number in stated]
     tasks = [rank.label.task for rank in ranks]
@@ -166,9 +162,14 @@ def doubts(nodes: Sequence[NodeEvidence]) -> Iterator[str]:
             return
 
 
-def _stated(rank: Dumped, alone: bool) -> int | None:
-    in_name = _RANK_IN_NAME.findall(rank.source) if alone else []
-    return int(in_name[-1]) if rank.label.rank is None and in_name else rank.label.rank
+def _stated(ranks: list[Dumped]) -> list[int | None]:
+    """A number that the files of all processes share is the run's, as in `sweep_rank8/`."""
+    per_source = Counter(rank.source for rank in ranks)
+    named = {source: rank_in(source) for source, count in per_source.items() if count == 1}
+    pids = {rank.process.pid for rank in ranks if rank.source in named} - {None}
+    if len(pids) > 1 and len(set(named.values())) == 1:
+        named = {}
+    return [named.get(r.source) if r.label.rank is None else r.label.rank for r in ranks]
 
 
 def _add_to(rank: RankEvidence, dumped: Dumped) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ..evidence import Frame, Thread
+from ..frames import is_top_level
 from .dumps import Dump, Dumps, add_frame
 from .headings import read_heading
 from .lines import Label
@@ -15,7 +16,6 @@ _THREAD = re.compile(
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9}|\?{3}) in (.{1,300})')
 _BANNER = re.compile(r"Timeout \(\d|Fatal Python error")
 _RUNS_MODULES = re.compile(r"importlib|runpy")
-_OUTERMOST_OF_MAIN = ("<module>", "_run_module_as_main")
 
 
 def read(label: Label, lines: Iterable[str]) -> list[Dump]:
@@ -61,4 +61,4 @@ def _starts_anew(thread: Thread, frame: re.Match[str]) -> bool:
 
 
 def _is_main(thread: Thread) -> bool:
-    return bool(thread.frames) and thread.frames[-1].function in _OUTERMOST_OF_MAIN
+    return bool(thread.frames) and is_top_level(thread.frames[-1])

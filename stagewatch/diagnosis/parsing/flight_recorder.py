@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -22,16 +22,14 @@ from ..group_members import MAX_RANKS, compact
 from ..job import channel_of, is_p2p
 from ..matching import signature
 from .dumps import DEEPEST_STACK
-from .headings import read_heading
+from .headings import rank_in, read_heading
 from .operations import dtype_name, op_name
 from .sources import NAMESAKE
 
 _START = re.compile(
     r'\{\s{0,80}"(?:comm_lib_version|nccl_version|entries|version|nccl_comm_state|pg_config)"'
 )
-_RANK_IN_NAME = re.compile(
-    r"(?i)rank[ _.=-]?(\d{1,6})(?!\d)|(?<!\d)(\d{1,5})(?:\.[a-z]{1,9}){0,3}$"
-)
+_LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,5})(?:\.[a-z]{1,9}){0,3}$", re.IGNORECASE)
 _NAME = re.compile(r"(?:(\w{1,20}):)?(\w{1,60})(?: \d{1,6} ?(?:->|<-) ?(\d{1,6}))?")
 _Shapes = Annotated[list[Annotated[list[int], Field(max_length=64)]], Field(max_length=4096)]
 MOST_ENTRIES = 20_000
@@ -87,6 +85,8 @@ class Recordings:
         self.world_size = 0
         self._ranks: dict[int, RankEvidence] = {}
         self._newest: dict[int, int] = {}
+        self._wrapped = False
+        """Some dump lacks its rank's first calls."""
         self._members: dict[tuple[int, str], Sequence[int]] = {}
 
     def add_text(self, name: str, text: str) -> None:
@@ -123,6 +123,7 @@ class Recordings:
             if newest < self._newest[rank]:
                 return
         self._ranks[rank], self._newest[rank] = evidence, newest
+        self._wrapped |= bool(entries and entries[0].record_id)
         self._members |= {(rank, group): ranks for group, ranks in members.items() if ranks}
         self.world_size = max(
             self.world_size, rank + 1, *(ranks[-1] + 1 for ranks in members.values() if ranks)
@@ -144,6 +145,10 @@ class Recordings:
                 "if it has made a call there."
             )
         ranks = list(self._ranks.values())
+        for rank in ranks if self._wrapped else ():
+            # Sends and receives pair up by their order, so both ends must count from one place.
+            rank.calls = [c for c in rank.calls or () if c.state != "done" or not is_p2p(c)]
+            _number_transfers(rank.calls)
         _reopen_failed_calls(ranks)
         return ranks
 
@@ -153,12 +158,11 @@ def damaged(name: str, problem: str) -> StagewatchError:
 
 
 def _rank_in(name: str) -> int:
-    parts = PurePosixPath(NAMESAKE.sub("", name)).parts[-2:]
-    for part in reversed(parts):
-        found = _RANK_IN_NAME.search(part)
-        number = found and (found[1] or (found[2] if part is parts[-1] else None))
-        if number and int(number) < MAX_RANKS:
-            return int(number)
+    path = PurePosixPath(NAMESAKE.sub("", name))
+    last = _LAST_NUMBER.search(path.name)
+    for number in (rank_in(path.name), int(last[1]) if last else None, rank_in(path.parent.name)):
+        if number is not None and number < MAX_RANKS:
+            return number
     raise StagewatchError(
         f"{name} is a Flight Recorder dump, which does not say its rank; give each rank's file, "
         "named as torch names it, such as nccl_trace_rank_3"
@@ -176,13 +180,8 @@ def _history(rank: int, entries: list[_Entry], members: dict[str, Sequence[int]]
     evidence = RankEvidence(rank=rank, joined="yes")
     made = list(_calls(entries, members, evidence.groups))
     whole = not entries or entries[0].record_id == 0
-    # Sends and receives pair up by their order, which a buffer that has wrapped no longer shows.
     made = [(e, call) for e, call in made if whole or call.state != "done" or not is_p2p(call)]
-    counts = Counter[object]()
-    for _, call in made:
-        if is_p2p(call):
-            counts[channel_of(call)] += 1
-            call.seq = counts[channel_of(call)]
+    _number_transfers(call for _, call in made)
     first_open = next((i for i, (_, call) in enumerate(made) if call.state != "done"), len(made))
     recent = max(0, min(first_open, len(made) - 1) - KEPT_CALLS)
     sites: dict[str, int] = {}
@@ -197,6 +196,13 @@ def _history(rank: int, entries: list[_Entry], members: dict[str, Sequence[int]]
     evidence.calls = [call for _, call in made[recent:]]
     _mark_awaited(evidence)
     return evidence
+
+
+def _number_transfers(calls: Iterable[Call]) -> None:
+    counts = Counter[object]()
+    for call in filter(is_p2p, calls):
+        counts[channel_of(call)] += 1
+        call.seq = counts[channel_of(call)]
 
 
 def _calls(

@@ -37,6 +37,9 @@ _OTHERS = re.compile(
     r"(?:[a-z ]{0,40}:)?\W{0,30}",
     re.IGNORECASE,
 )
+_RANK_IN_NAME = re.compile(
+    r"(?<![a-z])(?<!local[_-])(?<!node[_-])(?<!lora[_-])rank[ _.=-]?(\d{1,6})(?!\d)", re.IGNORECASE
+)
 LONGEST_HEADING = 160
 MOST_LISTED = 16_384
 
@@ -84,6 +87,12 @@ def numbers_in(text: str) -> tuple[int, ...]:
         ends = [int(end) for end in re.findall(r"\d+", span)]
         numbers += range(ends[0], ends[-1] + 1)[: max(0, MOST_LISTED - len(numbers))]
     return tuple(dict.fromkeys(numbers))
+
+
+def rank_in(name: str) -> int | None:
+    """The rank that a file's name or folder tells, as in `dumps/rank3.txt`."""
+    found = _RANK_IN_NAME.findall(name)
+    return int(found[-1]) if found else None
 
 
 def host_in(name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -49,6 +50,8 @@ class LogReader:
         self._faults: dict[object, LoggedFault] = {}
         self._waits_to_join: list[object] = []
         self._completed: dict[int, int] = {}
+        self._holders: dict[tuple[str, str], set[int | None]] = defaultdict(set)
+        """By a group's name and a number within it, the ranks that gave those as theirs."""
         self._launches = Launches()
         self._hearsay: dict[int, Call] | None = {}
         """What fingerprints say of other ranks than their own. None once one is of a subgroup."""
@@ -137,6 +140,11 @@ class LogReader:
             if ("fingerprint", rank, None) not in self._entries
         )
         watched = [entry for entry in entries if entry.basis == "watchdog"]
+        # Torch 2.3 numbers each process's groups alone, so that siblings have one name.
+        shared = {group for (group, _), ranks in self._holders.items() if len(ranks) > 1}
+        for entry in watched:
+            if entry.group in shared:
+                entry.group, entry.in_subgroup = None, True
         if not any(entry.call for entry in watched):
             # Only dump signals: a rank waits in the work after the last that it completed.
             for entry in watched:
@@ -202,6 +210,8 @@ class LogReader:
         # A dump signal gives the default group's counts, whichever group timed out.
         if group and (group != entry.group if entry.group else entry.call and not failed):
             entry = self._entry("watchdog", entry.rank, group)
+        if group and (local := _GROUP_RANK.search(self._line)):
+            self._holders[group, local[1]].add(entry.rank)
         entry.group = entry.group or group
         entry.in_subgroup |= in_subgroup
         entry.last_enqueued = int(values["enqueued"])

@@ -106,6 +106,8 @@ class _Reader:
             self.saved.append((name, bundles.read_bundle(name, unfenced)))
         elif flight_recorder.has_dumps(text):
             self._take_recording(name, text)
+            if text.lstrip()[:1] + text.rstrip()[-1:] != "{}":  # A log may stand beside them.
+                self._take_lines(name, list(labelled_lines(text)))
         elif not self._take_lines(name, list(labelled_lines(text))):
             self._without_evidence.append(name)
         self._folded |= is_folded(text)
