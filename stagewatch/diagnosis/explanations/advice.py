@@ -23,12 +23,12 @@ ADVICE: dict[Cause, str] = {
     "p2p_mismatch": (
         "Sends and receives pair up by their order alone. Make both ends agree on how many "
         "tensors pass, and on each one's shape and type: usually one end sends or expects an "
-        "extra tensor, or missed a change of shape. A restart will probably hang again."
+        f"extra tensor, or missed a change of shape. {RECURS}"
     ),
     "wait_cycle": (
         "One of these ranks skipped a call, or makes its calls in another order than the rest. "
         "Give every receive its send, use groups in the same order on all ranks, and exchange "
-        "both ways with `batch_isend_irecv`. A restart will probably hang again."
+        f"both ways with `batch_isend_irecv`. {RECURS}"
     ),
     "data_stall": (
         "To find a bad sample, run with local variables in the report. `DataLoader(timeout=...)` "

@@ -24,11 +24,11 @@ from ..phrases import (
     who,
 )
 from . import activity_fixes, exceptions, mismatch_fixes, mismatches, nccl_deadlocks
-from .advice import ADVICE, STORE_KEY
+from .advice import ADVICE, RECURS, STORE_KEY
 
 GONE_EARLY = (
     "Give every rank the same number of batches (`drop_last`, or DDP's `join()`), and look for an "
-    "early `break` or `return`. A restart will probably hang again."
+    f"early `break` or `return`. {RECURS}"
 )
 
 

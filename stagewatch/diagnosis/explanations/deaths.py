@@ -50,8 +50,6 @@ def _ending(dead: Job) -> str:
     failed = [rank for rank in dead.ranks if rank.evidence.death in ("timeout", "communication")]
     errors = [error for rank in failed if (error := rank.evidence.exception)]
     error = next(filter(exceptions.is_consequence, errors), None)
-    return (
-        sentence(f"{subject(failed, 'has', 'have')} died in communication")[:-1]
-        + (f" ({exceptions.quoted(error)})" if error else "")
-        + ". Which rank fails first says nothing about whose fault it is."
-    )
+    quoted = f" ({exceptions.quoted(error)})" if error else ""
+    died = sentence(f"{subject(failed, 'has', 'have')} died in communication{quoted}")
+    return f"{died} Which rank fails first says nothing about whose fault it is."

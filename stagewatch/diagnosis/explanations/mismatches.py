@@ -29,8 +29,7 @@ from .advice import ADVICE, RECURS
 
 _SIZES = (
     "The tensors of a collective must have the same size and type on every rank, and the same "
-    "root. Find where their shape comes from, and pad them or agree on it first. A restart will "
-    "probably hang again."
+    f"root. Find where their shape comes from, and pad them or agree on it first. {RECURS}"
 )
 _SPLITS = (
     "What a rank sends to another in an all-to-all must be just what that one expects from it. "

@@ -6,41 +6,40 @@ from dataclasses import replace
 from itertools import combinations
 
 from ..communicators import communicator, is_batched, is_building, missing_builders
+from ..cycles import Cycle
 from ..evidence import Call
 from ..findings import Finding
 from ..graph import Block, WaitGraph
 from ..job import Rank, is_p2p
 from ..matching import Made
 from ..phrases import at, call_in_group, call_name, compared, line_of, party, sentence, size, who
+from .advice import RECURS
 
-_AGAIN = "A restart will probably hang again."
 _ONE_FORM = (
     "On NCCL a batched call and a plain one use different communicators, so they never meet. Use "
-    f"`batch_isend_irecv` at both ends, or at neither. {_AGAIN}"
+    f"`batch_isend_irecv` at both ends, or at neither. {RECURS}"
 )
 _ONE_BATCH = (
     "NCCL runs the transfers between two ranks one after the other, also with `isend` and `irecv`, "
     "and a large send ends only once it is received. Put the send and the receive into one "
-    f"`batch_isend_irecv`, or let one of the ranks receive first. {_AGAIN}"
+    f"`batch_isend_irecv`, or let one of the ranks receive first. {RECURS}"
 )
 _WARM_UP = (
     "The first `batch_isend_irecv` on a group needs all of its members. Call `dist.barrier(group)` "
-    f"on each of them beforehand, or give `init_process_group` a `device_id`. {_AGAIN}"
+    f"on each of them beforehand, or give `init_process_group` a `device_id`. {RECURS}"
 )
 _ALL_MEMBERS = (
     "NCCL builds a group's communicator at its first call, and waits there for every member. Make "
-    f"that call on all of them, or on a group of just the ranks that make it. {_AGAIN}"
+    f"that call on all of them, or on a group of just the ranks that make it. {RECURS}"
 )
 _ONE_ORDER = (
     "Use the groups in the same order on every rank, also with `async_op=True`: NCCL may not run "
-    f"two communicators at once. If the order is the same, one side has skipped a call. {_AGAIN}"
+    f"two communicators at once. If the order is the same, one side has skipped a call. {RECURS}"
 )
 MOST_COMPARED_CALLS = 16
 
-Link = tuple[Rank, Block]
 
-
-def explain(graph: WaitGraph, links: Sequence[Link]) -> Finding | None:
+def explain(graph: WaitGraph, links: Cycle) -> Finding | None:
     """`links` are waits that cannot end: a cycle, or a wait for a rank that has left."""
     held = [
         (rank, call, block)

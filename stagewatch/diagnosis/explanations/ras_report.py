@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from stagewatch.report.wording import counted
 
@@ -121,8 +120,7 @@ def _of_communicator(each: RasCommunicator, ranks: _Ranks, waiting: set[Rank]) -
     doing = "ahead of the others" if blamed and blamed[0] not in late else "behind the others"
     advice = ADVICE["collective_mismatch"] if instead else _LOOK
     culprits = {rank: party(rank, f"{doing} in {behind.op}", None) for rank in blamed}
-    finding = Finding("collective_mismatch", summary, advice, culprits)
-    return finding if free else replace(finding, confidence="unsure")
+    return Finding("collective_mismatch", summary, advice, culprits, "likely" if free else "unsure")
 
 
 def _of_status(each: RasCommunicator, ranks: _Ranks) -> Finding | None:

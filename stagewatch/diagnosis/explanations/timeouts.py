@@ -67,10 +67,9 @@ def logged_rank(logged: LoggedRank | LoggedFault) -> Rank:
 
 def victims(logged: Sequence[LoggedRank]) -> list[Party]:
     return [
-        party(rank, f"{_did(each.basis)} {call.op}", line)
+        party(rank, f"{_did(each.basis)} {call.op}", line_of(rank, call))
         for each in logged
         for rank, call in _calls([Entry(each, logged_rank(each))])
-        for line in [line_of(rank, call)]
     ]
 
 

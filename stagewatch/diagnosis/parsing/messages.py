@@ -71,11 +71,9 @@ FORMS = (
     _form("gloo_timeout", "waiting", r"Timed out waiting \d{1,12}ms for (?:send|recv) operation"),
     # Faults.
     _form("too_few_joined", "joined", r"waiting for \w{7}\. <joined>/<expected> (?:clients|workers) joined"),
-    _form("too_few_joined", "barrier", r"store based barrier on rank.{0,200}?world_size=<expected>, (?:worker_count|num_workers_joined)=<joined>"),
-    _form("too_few_joined", "barrier", r"store based barrier to initialize.{0,200}?world_size=<expected>, (?:worker_count|num_workers_joined)=<joined>"),
+    _form("too_few_joined", "barrier", r"store based barrier (?:on rank|to initialize).{0,200}?world_size=<expected>, (?:worker_count|num_workers_joined)=<joined>"),
     _form("all_joined", "Completed", r"Completed store-based barrier"),
-    _form("store_unreachable", "socket", r"client socket has timed out after \w{1,20} while trying to connect to \((?P<address>[\w.:-]{1,120}), <port>\)"),
-    _form("store_unreachable", "socket", r"client socket has failed to connect to any network address of \((?P<address>[\w.:-]{1,120}), <port>\)"),
+    _form("store_unreachable", "socket", r"client socket has (?:timed out after \w{1,20} while trying to connect to|failed to connect to any network address of) \((?P<address>[\w.:-]{1,120}), <port>\)"),
     _form("store_unreachable", "socket", r"client socket has timed out after \w{1,20} while trying to connect to (?P<address>[\w.-]{1,120}):<port>"),
     _form("unknown_host", "gai", r"network addresses of \((?P<address>[\w.-]{1,120}), <port>\) cannot be retrieved \(gai error: -[235] "),
     _form("lock_held", "lock", r"waiting to acquire lock on (?P<path>\S{1,300})"),

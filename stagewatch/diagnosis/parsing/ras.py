@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from ..evidence import UNNAMED_OP, RasCommunicator, RasGroup, RasProcess, RasReport
@@ -134,7 +134,7 @@ def _of_json(text: str) -> RasReport | None:
     try:
         data = from_json(_MISSING_COMMA.sub(",", text), allow_partial=True)
         listed = _Report.model_validate(data).communicators
-    except (ValueError, ValidationError):
+    except ValueError:
         return None
     everyone = [rank for each in listed for rank in (*each.ranks, *each.missing_ranks)]
     processes = {(rank.host, rank.pid): rank for rank in everyone}
