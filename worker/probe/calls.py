@@ -133,6 +133,8 @@ class CallHooks:
         operators.patch(dist.ProcessGroup, method, around)
 
     def _begin_sharding(self, op: int, args: Any) -> Call | None:
+        if self._waits.handed_over:
+            self._waits.handed_over.pop(get_ident(), None)
         process_group, output, tensor = args[:3]
         if (group := self._group_for(process_group, tensor)) is None:
             return None
