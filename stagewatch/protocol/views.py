@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from stagewatch.report.model import Report, StackGroup
 
@@ -30,9 +30,11 @@ Item = TypeVar("Item")
 
 
 class Page(Message, Generic[Item]):
+    # To look for the docstrings of each kind of page, pydantic would search every module.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
     items: list[Item]
-    next: str | None = None
-    """Pass it as `cursor` for the next page."""
+    next: str | None = Field(default=None, description="Pass it as `cursor` for the next page.")
 
 
 class FieldError(Message):
