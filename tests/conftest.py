@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis.internal.conjecture import providers
@@ -29,9 +30,18 @@ LISTED_FROM_SECONDS = 5
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+# Huge pages spare the processes that tests start most of their page faults.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
 # Hypothesis also draws the constants of whatever source has been imported so far. A seeded test's
 # examples would depend on the tests that ran before it, and no setting turns that off.
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
+
+
+@pytest.fixture
+def paced(monkeypatch):
+    """While a test waits for a timeout, its endless run would take both cores from the others."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "support/paced"), os.pathsep)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,7 +1,6 @@
 """`up` and `demo`, which start a server and a worker of their own."""
 
 import os
-import re
 import signal
 import socket
 import stat
@@ -57,20 +56,3 @@ def test_up_says_when_its_port_is_taken(environment):
     assert done.returncode == 2
     assert str(port) in done.stderr
     assert "Traceback" not in done.stderr
-
-
-@pytest.mark.slow
-def test_the_demo_tells_its_story_and_leaves_nothing_behind(environment, tmp_path):
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    environment |= {"TMPDIR": str(scratch)}
-    done = subprocess.run(stagewatch("demo"), env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    frozen = re.search(r"Freezing rank (\d)", done.stdout)[1]
-    assert "rank_frozen" in done.stdout
-    assert f"named rank {frozen} and resumed" in done.stdout
-    first, last = map(float, re.search(r"fell from (\S+) to (\S+)", done.stdout).groups())
-    assert last < first - 2
-    everything = psutil.process_iter(["environ"], ad_value={})
-    assert [p for p in everything if (p.info["environ"] or {}).get("TMPDIR") == str(scratch)] == []
-    assert list(scratch.glob("stagewatch*")) == []

@@ -51,6 +51,7 @@ def test_a_script_is_preempted_across_a_server_restart(tmp_path, database_url): 
         assert cluster.cli("usage", "--days", "2").stdout.splitlines()[1].startswith("ann ")
 
 
+@pytest.mark.usefixtures("paced")
 def test_the_trainer_loses_no_step(tmp_path):
     changes = {"trainer.parallel.pipeline": 1, "trainer.stop.steps": 10**6, "preemptible": True}
     with cluster_of(tmp_path, {"w": 1}) as cluster:

@@ -50,6 +50,7 @@ def until_it_trains(client, run, attempt):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("paced")
 def test_a_killed_rank_costs_a_step_and_nothing_is_left_afterwards(tmp_path):
     with cluster_of(tmp_path, {"w1": 1, "w2": 1}) as cluster:
         client, workers = cluster.client, cluster.workers.values()
@@ -92,6 +93,7 @@ def test_a_killed_rank_costs_a_step_and_nothing_is_left_afterwards(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("paced")
 def test_a_cancel_and_the_agents_death_free_the_memory_and_end_the_standby(tmp_path):
     with cluster_of(tmp_path, {"w1": 1}) as cluster:
         client, worker = cluster.client, cluster.workers["w1"]

@@ -103,6 +103,7 @@ def test_sigterm_saves_and_requeues_at_no_cost_in_restarts(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("paced")
 def test_a_worker_for_one_run_saves_when_all_get_sigterm_and_leaves_when_dismissed(tmp_path):
     with cluster_of(tmp_path, {}) as cluster:
         client = cluster.client

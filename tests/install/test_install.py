@@ -116,11 +116,18 @@ def serving(machine, command, variables):
 
 
 def assert_the_demo_runs(machine, variables):
-    output = machine.run("stagewatch", "demo", env=variables)
-    assert "Stagewatch named rank" in output
-    assert "The loss fell" in output
-    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-    assert not [words for words in commands if f"{machine.folder}/worker/" in " ".join(words)]
+    """It tells its story, and leaves nothing behind."""
+    scratch = machine.run("mktemp", "--directory", f"--tmpdir={machine.folder}").strip()
+    output = machine.run("stagewatch", "demo", env=variables | {"TMPDIR": scratch})
+    frozen = re.search(r"Freezing rank (\d)", output)[1]
+    assert "rank_frozen" in output
+    assert f"Stagewatch named rank {frozen} and resumed" in output
+    first, last = map(float, re.search(r"The loss fell from (\S+) to (\S+)", output).groups())
+    assert last < first - 2
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        assert f"{machine.folder}/worker/" not in " ".join(process.info["cmdline"] or [])
+        assert (process.info["environ"] or {}).get("TMPDIR") != scratch
+    assert not [name for name in os.listdir(scratch) if name.startswith("stagewatch")]
 
 
 def test_the_wheel_runs_the_demo(machine, train):

@@ -102,6 +102,7 @@ def test_a_pipeline_runs_across_both_nodes_and_its_workers_leave(slurm, cluster,
     assert processes_of(run) == []
 
 
+@pytest.mark.usefixtures("paced")
 def test_before_the_time_limit_a_run_saves_and_requeues_and_scancel_ends_it(
     slurm, cluster, tmp_path
 ):
@@ -130,6 +131,7 @@ def test_before_the_time_limit_a_run_saves_and_requeues_and_scancel_ends_it(
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.usefixtures("paced")
 def test_a_preempted_run_saves_and_returns_and_cancel_ends_its_job(slurm, cluster, tmp_path):
     client = cluster.client
     spec = trainer_spec(tmp_path, {"trainer.parallel.pipeline": 1, "trainer.stop.steps": 10**6})

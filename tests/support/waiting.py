@@ -29,10 +29,11 @@ def free_port():
 
 def wait_for(condition, what, timeout=180, interval=0.1):
     """Return the condition's first true value. The deadline only keeps a broken test finite."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(interval)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"gave up waiting for {what}"
+        time.sleep(interval * min(1 + waited / 2, 3))  # Asking costs both sides CPU.
     return value
 
 
