@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # More than a small machine's cores, since many tests mostly wait.
 JOBS ?= 3
-PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder \
+PYTEST = $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder \
 	--durations 20
 DEV := train,postgres,dev
 EXTRA := browser or download or kubernetes or postgres or slow or slurm
@@ -25,6 +25,7 @@ test: .venv/.dev
 	$(PYTEST) -m "not ($(EXTRA))"
 
 # Also needs the network and the programs that .ci/run installs.
+test-all: private JOBS = 4
 test-all: test
 	PATH="$(CURDIR)/.tools/kubernetes/bin:$$PATH" $(PYTEST) -m "$(EXTRA)"
 

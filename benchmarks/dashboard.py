@@ -45,7 +45,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         Cluster(folder, **PATIENT_SERVER) as cluster,
-        chromium() as browser,
+        chromium("chromium") as browser,
     ):
         cases = prepare(cluster, options.steps, options.runs)
         table = Table("Page", "First visit: median", "slowest", "Later visit: median")

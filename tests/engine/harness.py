@@ -5,17 +5,14 @@ again = train(tmp_path / "b", run.spec, resume_from=[run.checkpoints[2]])
 assert again.series("loss")[3] == run.series("loss")[3]
 """
 
-import multiprocessing
 import os
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
 from subprocess import Popen
-from unittest.mock import patch
 
 from pydantic import TypeAdapter
 
@@ -32,11 +29,10 @@ from stagewatch.protocol.job import (
     TrainerJob,
 )
 from stagewatch.worker.engine.rank import main
+from tests.support.forks import FORKS, start_fork_server
 from tests.support.waiting import free_port
 
 RECORD = TypeAdapter(JobRecord)
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.engine.preload", __name__])
 
 
 def write_corpus(folder, characters=100_000):
@@ -108,8 +104,7 @@ def write_job(folder, spec, resume_from=(), **more):
 def train(folder, spec, *, expect="completed", prepare=None, **job):
     """Run one attempt on the CPU. `prepare(rank)` runs first in each rank, and must pickle."""
     write_job(folder, spec, **job)
-    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
-        forkserver.ensure_running()
+    start_fork_server()
     size, port = spec.parallel.ranks, free_port()
     ranks = [
         FORKS.Process(target=_rank, args=(folder, rank, size, port, prepare))

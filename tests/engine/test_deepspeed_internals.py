@@ -14,7 +14,7 @@ import torch
 from deepspeed.comm.torch import build_shm_op
 
 from stagewatch.worker.engine.optimizer import deepspeed_internals as internals
-from tests.engine.harness import FORKS
+from tests.support.forks import FORKS
 from tests.support.waiting import free_port
 
 MUON = "deepspeed.runtime.zero.muon.original_muon"

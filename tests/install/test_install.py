@@ -115,10 +115,9 @@ def serving(machine, command, variables):
             yield client
 
 
-def assert_the_demo_runs(machine, variables):
-    """It tells its story, and leaves nothing behind."""
+def test_the_wheels_demo_tells_its_story_and_leaves_nothing_behind(machine, train):
     scratch = machine.run("mktemp", "--directory", f"--tmpdir={machine.folder}").strip()
-    output = machine.run("stagewatch", "demo", env=variables | {"TMPDIR": scratch})
+    output = machine.run("stagewatch", "demo", env=train | {"TMPDIR": scratch})
     frozen = re.search(r"Freezing rank (\d)", output)[1]
     assert "rank_frozen" in output
     assert f"Stagewatch named rank {frozen} and resumed" in output
@@ -128,10 +127,6 @@ def assert_the_demo_runs(machine, variables):
         assert f"{machine.folder}/worker/" not in " ".join(process.info["cmdline"] or [])
         assert (process.info["environ"] or {}).get("TMPDIR") != scratch
     assert not [name for name in os.listdir(scratch) if name.startswith("stagewatch")]
-
-
-def test_the_wheel_runs_the_demo(machine, train):
-    assert_the_demo_runs(machine, train)
 
 
 def test_a_fresh_install_tokenizes_trains_and_exports(machine, fresh, fresh_client):
@@ -243,11 +238,19 @@ def test_the_images_start_commands_run_a_job(machine, base, train):
             assert worker.wait() == 0
 
 
-def test_a_git_url_runs_the_demo(machine, train):
+def test_a_git_url_installs_the_files_that_ran_the_demo(machine, train):
     """It replaces the wheel's copy, to spare installing torch again."""
+
+    def installed():
+        (record,) = (machine.folder / "worker").glob("opt/*/lib/*/*/stagewatch-*.dist-info/RECORD")
+        return {line for line in record.read_text().splitlines() if line.startswith("stagewatch/")}
+
+    from_the_wheel = installed()
+    assert len(from_the_wheel) > 500
     machine.run("pip", "uninstall", "--yes", "stagewatch", env=train)
     requirement = f"stagewatch[train] @ git+file://localhost{machine.source}"
     constraints = machine.source / "constraints.txt"
     machine.run("pip", "install", "--constraint", constraints, requirement, env=train)
     assert "stagewatch @ git+file://" in machine.run("pip", "freeze", env=train)
-    assert_the_demo_runs(machine, train)
+    assert installed() == from_the_wheel
+    assert "demo" in machine.run("stagewatch", "--help", env=train)

@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 
 from stagewatch import Client
+from tests.support.forks import ForkedCommand
 from tests.support.waiting import free_port, wait_for
 
 TOKEN = "an-admin-token-for-the-tests"
@@ -49,7 +50,13 @@ class Cluster:
 
     def start_server(self):
         """Start the server, or start it again on the same port and database."""
-        self.server = self._start("server", ["server", "--port", str(self.port)], {})
+        command = ["server", "--port", str(self.port)]
+        if "PYTEST_CURRENT_TEST" in os.environ:  # A benchmark measures a process of its own.
+            log = self.folder / "server.log"
+            self.server = ForkedCommand(command, self.environment, self.folder, log)
+            self._processes.append(self.server)
+        else:
+            self.server = self._start("server", command, {})
         wait_for(self._answers, "the server")
         return self.server
 

@@ -7,9 +7,10 @@ from playwright.sync_api import sync_playwright
 
 
 @contextmanager
-def chromium():
-    program = shutil.which("chromium")
-    assert program, "chromium is not on PATH; on Debian: apt-get install chromium"
+def chromium(name="chromium-headless-shell"):
+    """That build has the same engine, and takes half the CPU."""
+    program = shutil.which(name)
+    assert program, f"{name} is not on PATH; on Debian: apt-get install {name}"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
         try:
