@@ -21,11 +21,13 @@ from stagewatch.protocol.job import Notice, Outcome, Saved, Started
 from stagewatch.protocol.worker import Ended, LogLines, Points, SeriesPoints
 from stagewatch.version import VERSION
 from stagewatch.worker.delivery.spool import Spool
+from tests.engine.data.corpora import write_tokenizer
 from tests.engine.harness import small_spec, train
 from tests.released.surface import surface
 from tests.service.dashboard.pretend import PATIENT_SERVER, PretendRun, trainer_spec
+from tests.slowness.simulation import simulate
 from tests.support.cluster import Cluster, stagewatch
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
 SAVED_STEP = 2
@@ -33,12 +35,25 @@ RUN_ROUTES = ("", "/attempts", "/events", "/checkpoints", "/logs", "/reports", "
 
 
 def tiny_spec(corpus, **overrides):
+    """With the tokenizer beside the corpus, if there is one."""
     model = {"layers": 2, "hidden": 8, "heads": 2, "seq_len": 16}
+    if (tokenizer := corpus.with_name("tokenizer")).exists():
+        overrides["data"] = {"tokenizer": str(tokenizer)}
     return small_spec(corpus, model=model, checkpoint={"every": SAVED_STEP}, **overrides)
 
 
 def write_json(path, value):
     path.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def take_profile(client, run):
+    """Returns the id of its report."""
+    report_id = client.request("POST", f"/v1/runs/{run.id}/profile")["report_id"]
+    order = wait_for(lambda: run.pulse()[0]["profile"], "the order")
+    [node] = simulate(late={2: 0.1}, where="data", noise=0).nodes
+    run.deliver(type="profiled", order=order["id"], profile=node.model_dump(mode="json"))
+    wait_for(lambda: not run.pulse()[0]["profile"], "the profile")
+    return report_id
 
 
 def capture_service(scratch, out):
@@ -52,6 +67,10 @@ def capture_service(scratch, out):
         run.train(range(1, 5001), {"loss": lambda step: float("nan") if step == 7 else step % 8})
         run.log(2, "step 5000", "naïve ✓")
         run.save(5000)
+        client.request("PATCH", f"/v1/runs/{run.id}", {"tags": ["study"], "notes": "kept"})
+        token = {"name": "lab", "team": "pretraining", "max_priority": 5, "max_slots": 8}
+        client.request("POST", "/v1/tokens", token)
+        profile = take_profile(client, run)
         report = run.freeze(1)
         client.cancel(run.id)
         run.end()
@@ -59,6 +78,8 @@ def capture_service(scratch, out):
         routes = [f"/v1/runs/{run.id}{route}" for route in RUN_ROUTES]
         routes[-1] += "?max_points=40"
         routes += [f"/v1/reports/{report.id}/bundle", "/v1/configs", "/v1/curricula", "/v1/tokens"]
+        routes += [f"/v1/runs/{run.id}/{route}" for route in ("settings", "profile")]
+        routes += [f"/v1/reports/{profile}/bundle", f"/v1/reports/{profile}/trace", "/v1/usage"]
         write_json(out / "answers.json", {route: client.request("GET", route) for route in routes})
         write_json(out / "openapi.json", client.request("GET", "/openapi.json"))
     with closing(sqlite3.connect(cluster.home / "stagewatch.db")) as database:
@@ -69,7 +90,9 @@ def capture_service(scratch, out):
 def capture_checkpoint(scratch, out):
     words = ["rank", "stage", "waits", "for", "the", "next", "step", "of", "a", "run"]
     corpus = scratch / "corpus.txt"
-    corpus.write_text(" ".join(random.Random(1).choices(words, k=500)) + "\n")
+    corpus.write_text(" ".join(random.Random(1).choices(words, k=2000)) + "\n")
+    write_tokenizer(scratch / "tokenizer", text=corpus.read_text())
+    shutil.copytree(scratch / "tokenizer", out / "tokenizer")
     run = train(scratch / "job", tiny_spec(corpus, parallel={"pipeline": 2}))
     shutil.copy(corpus, out)
     shutil.copytree(run.checkpoints[SAVED_STEP], out / "checkpoint")
