@@ -1,7 +1,9 @@
 """What the ring's writer leaves for its reader."""
 
+import gc
 import os
 import sys
+import time
 
 import pytest
 
@@ -91,3 +93,13 @@ def test_a_new_tag_for_every_message_takes_no_more_and_more_memory(ring, reader)
     for _ in range(2):
         ring.finish(begin(ring, op=1, peer=2, tag=7))
     assert [(r.tag, r.seq) for r in reader.records()[-3:]] == [(39_999, 9), (7, 2), (7, 3)]
+
+
+def test_collections_are_timed_in_their_own_ring_however_many_there_are(ring, reader):
+    ring.splits.add(0, 1, ([1, 2], [3, 4]))
+    for _ in range(layout.COLLECTION_SLOTS + 10):
+        gc.collect(0)
+    before = time.monotonic()
+    gc.collect(0)
+    assert max(reader.collections())[0] >= before
+    assert list(ring.splits.newest_first()) == [((0, 1), ([1, 2], [3, 4]))]

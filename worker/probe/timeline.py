@@ -9,14 +9,14 @@ from math import nan
 from time import monotonic
 from typing import Any
 
-from .layout import COLLECTION_SLOTS, COLLECTIONS_AT, MARK, MARK_SLOTS, MARKS_AT, RECORDS_AT
+from .layout import COLLECTION_SLOTS, COLLECTIONS_AT, MARK, MARK_SLOTS, MARKS_AT, SPLITS_AT
 
 
 class Timeline:
     def __init__(self, memory: Any) -> None:
         self._memory = memory
         self._numbers = count()
-        times = memoryview(memory)[COLLECTIONS_AT:RECORDS_AT].cast("d")
+        times = memoryview(memory)[COLLECTIONS_AT:SPLITS_AT].cast("d")
         self._on_collection = _stamping(
             start=times[:COLLECTION_SLOTS], stop=times[COLLECTION_SLOTS:]
         )

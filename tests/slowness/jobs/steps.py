@@ -147,7 +147,7 @@ def loop(train):
     workers = int(HABIT == "slow_worker")
     batches = iter(torch.utils.data.DataLoader(Samples(), batch_size=4, num_workers=workers))
     threading.Thread(target=refresh_cache, daemon=True).start()
-    index.extend([n] for n in range(500_000 * (HABIT == "collection_in_turns")))
+    index.extend([n] for n in range(1_500_000 * (HABIT == "collection_in_turns")))
     BEGAN = time.monotonic()
     for step in itertools.count():
         for _ in range(1 + int(age() / 12) if HABIT == "ramp_up" else 1):
