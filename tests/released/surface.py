@@ -17,6 +17,7 @@ _NOT_SHOWN = re.compile(
             r"^stagewatch slurm-(job|ended)\b",
             r"^spec \w+Spec\.|^spec DataSource\.",  # Class names. `spec_keys` has the keys.
             r"^post /v1/workers(/\{\}/(heartbeat|records|evidence))?( |$)|^get /v1/code/",
+            r"^post /v1/watches/",
             r"^post /v1/(configs|curricula) \?name$",
             r"Client\.(stream\(after_log|dump\(timeout|submit_config\(dedicated)\)",
             rf"\.({'|'.join(PRIVATE_REPORT_FIELDS)})$",
