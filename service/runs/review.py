@@ -39,8 +39,10 @@ class Case:
 
 def review_captures(service: Service) -> None:
     with service.db.read() as tx:
-        unclaimed = tx.all(_UNCLAIMED, now=tx.now)
-        finished = [capture for capture in unclaimed if _is_finished(tx, service.settings, capture)]
+        if not (unclaimed := tx.all(_UNCLAIMED, now=tx.now)):
+            return
+        liveness = Liveness.of(tx, service.settings)
+        finished = [capture for capture in unclaimed if _is_finished(tx, liveness, capture)]
     for capture in finished:
         with service.db.write(durable=False) as tx:
             if not _claim(tx, capture):
@@ -52,13 +54,12 @@ def review_captures(service: Service) -> None:
             raise
 
 
-def _is_finished(tx: Tx, settings: ServiceSettings, capture: Row) -> bool:
+def _is_finished(tx: Tx, liveness: Liveness, capture: Row) -> bool:
     """Whether no node is likely to add to it."""
     if capture.trigger == "crash":
         ended_at = tx.get(tables.attempts, capture.attempt_id).ended_at
         return ended_at is not None and ended_at + captures.LAST_EVIDENCE_SECONDS < tx.now
-    liveness = Liveness.of(tx, settings)
-    return liveness.expired(capture.ordered_at + settings.capture_deadline) or all(
+    return liveness.expired(capture.ordered_at + liveness.settings.capture_deadline) or all(
         node.owed_capture is None or liveness.lost(node.pulse_at or 0)
         for node in attempts.nodes(tx, capture.attempt_id)
     )

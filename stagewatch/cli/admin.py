@@ -24,14 +24,12 @@ def _list(context: typer.Context, what: str, columns: list[str], as_json: bool) 
     """What a group does with no subcommand, or with `list`."""
     if context.invoked_subcommand is not None:
         return
-    page = _call("GET", what)
-    while page["next"]:
-        later = _call("GET", what, cursor=page["next"])
-        page = later | {"items": page["items"] + later["items"]}
+    with connect() as client:
+        items = [item for page in client._pages(f"/v1/{what}") for item in page["items"]]
     if as_json:
-        print(json.dumps(page, indent=2))
-    elif page["items"]:
-        rows = ([_cell(item, column) for column in columns] for item in page["items"])
+        print(json.dumps({"items": items, "next": None}, indent=2))
+    elif items:
+        rows = ([_cell(item, column) for column in columns] for item in items)
         headings = [column.replace("_", " ").upper() for column in columns]
         display.terminal().print(display.table(headings, rows))
     else:

@@ -29,7 +29,7 @@ from stagewatch.protocol.job import (
     TrainerJob,
 )
 from stagewatch.worker.engine.rank import main
-from tests.support.forks import FORKS, start_fork_server
+from tests.support.forks import FORKS, append_output_to, start_fork_server
 from tests.support.waiting import free_port
 
 RECORD = TypeAdapter(JobRecord)
@@ -158,9 +158,7 @@ def _wait_for_all_or_a_failure(ranks):
 
 
 def _rank(folder, rank, size, port, prepare):
-    log = os.open(folder / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    append_output_to(folder / f"rank-{rank}.log")
     os.environ.update(
         {JOB_DIR_VARIABLE: str(folder), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)},
         RANK=str(rank),

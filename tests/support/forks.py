@@ -35,10 +35,14 @@ class ForkedCommand(FORKS.Process):
         return self.exitcode
 
 
-def _run(arguments, environment, cwd, log):
+def append_output_to(log):
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+
+
+def _run(arguments, environment, cwd, log):
+    append_output_to(log)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

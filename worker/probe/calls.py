@@ -109,7 +109,8 @@ class CallHooks:
 
     def _begin_functional_gather(self, output: Any, args: Any) -> Call | None:
         op = self._rank.name("all_gather_into_tensor")
-        return self._begin_sharding(op, (operators.group_named(args[2]), output, args[0]))
+        process_group = operators.resolve_group(operators.group_name(args[2]))
+        return self._begin_sharding(op, (process_group, output, args[0]))
 
     def _hook_method(self, method: str, begin: Callable[[int, Any], Call | None], op: str) -> None:
         """The most frequent hooks, so they do without the detour through `safely`."""

@@ -42,6 +42,7 @@ Proceed = Callable[..., Any]
 
 _native: Any = torch._C
 unbox_group = _native._distributed_c10d.ProcessGroup.unbox
+resolve_group = _native._distributed_c10d._resolve_process_group
 unbox_work = _native._distributed_c10d.Work.unbox
 Future = _native.Future
 backward_pass = _native._current_graph_task_id
@@ -81,9 +82,9 @@ def functional_gather() -> Any:
     return gather and gather.default
 
 
-def group_named(group: Any) -> Any:
+def group_name(group: Any) -> Any:
     """Functional collectives take a group, or its name."""
-    return _native._distributed_c10d._resolve_process_group(getattr(group, "group_name", group))
+    return getattr(group, "group_name", group)
 
 
 def is_traced(tensor: Any) -> bool:

@@ -46,6 +46,5 @@ def _replay(rank: Rank, proceed: Proceed, args: Any) -> Any:
 
 
 def _transfer(rank: Rank, groups: Groups, proceed: Proceed, args: Any) -> Any:
-    """The last argument is the group, or its name."""
-    rank.safely(groups.miss_call, getattr(args[-1], "group_name", args[-1]))
+    rank.safely(groups.miss_call, operators.group_name(args[-1]))
     return proceed(*args)
